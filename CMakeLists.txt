@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.25)
+project(graphshard VERSION 0.1.0 LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+option(GRAPHSHARD_TESTS "Build the unit tests" OFF)
+add_compile_options(-Wall -Wextra)
+# ccache can reuse a precompiled header only if it holds no timestamp.
+add_compile_options("$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+
+find_package(absl REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(ZLIB REQUIRED)
+find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
+find_library(FARMHASH_LIBRARY farmhash REQUIRED)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
+list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+add_library(graphshard STATIC ${library_sources})
+target_include_directories(graphshard PUBLIC include PRIVATE src)
+target_include_directories(graphshard SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
+target_link_libraries(graphshard PRIVATE
+  absl::flat_hash_map absl::flat_hash_set absl::inlined_vector fmt::fmt
+  nlohmann_json::nlohmann_json protobuf::libprotobuf ZLIB::ZLIB ${FARMHASH_LIBRARY})
+target_precompile_headers(graphshard PRIVATE src/support/precompiled.h)
+
+# Compiles a data file into the library as the string_view `name`.
+function(embed name input)
+  set(output "${CMAKE_CURRENT_BINARY_DIR}/embedded/${name}.cc")
+  add_custom_command(OUTPUT "${output}" DEPENDS "${input}" cmake/embed.cmake
+    COMMAND ${CMAKE_COMMAND} "-DINPUT=${input}" "-DOUTPUT=${output}" -DNAME=${name}
+            -P "${CMAKE_CURRENT_SOURCE_DIR}/cmake/embed.cmake")
+  target_sources(graphshard PRIVATE "${output}")
+endfunction()
+embed(kTensorflowOps "${CMAKE_CURRENT_SOURCE_DIR}/src/ir/tensorflow_ops.txt")
+
+if(GRAPHSHARD_TESTS)
+  enable_testing()
+endif()

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace graphshard {
+
+// Where a model is read from.
+struct ModelSource {
+  // A SavedModel, a MetaGraphDef, a GraphDef or a `.gs` file; binary or text, gzipped or not.
+  std::string path;
+  // The prefix of the checkpoint to use, where the model is not a SavedModel with its own.
+  std::string checkpoint = {};
+  // Picks one of several meta graphs. By default: the only one, else the one tagged `serve`.
+  std::vector<std::string> tags = {};
+};
+
+// Where a model is written. It appears whole or not at all.
+struct ModelDestination {
+  // `.pb` and `.pbtxt` are GraphDefs, `.meta` a MetaGraphDef, `.gs` the text form; anything else is
+  // a SavedModel folder.
+  std::string path;
+  // Replaces what is there, unless that is the input.
+  bool force = false;
+};
+
+}  // namespace graphshard

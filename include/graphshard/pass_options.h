@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+namespace graphshard {
+
+// What to record and check as passes run.
+struct Instrumentation {
+  // Prints each pass's time to standard error.
+  bool time_passes = false;
+  // Gets the graph before and after each pass, as `.gs` files.
+  std::string dump_dir = {};
+  // Checks the graph after each pass. GRAPHSHARD_VERIFY_EACH=1 turns it on too.
+  bool verify_each = false;
+};
+
+}  // namespace graphshard

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ir/module.h"
+
+namespace graphshard {
+
+// One input or output of a signature: a TensorInfo.
+struct Endpoint {
+  std::string key;
+  // "node:0", or an op's bare name. A sparse or composite tensor has one for each component.
+  std::vector<std::string> tensors;
+  DataType type = DataType::kInvalid;
+  StaticShape shape = {};
+  // The message that it was read from; it is written back with the names in `tensors`.
+  std::string_view source_bytes = {};
+};
+
+struct Signature {
+  std::string key;
+  std::vector<Endpoint> inputs = {};   // Sorted by key.
+  std::vector<Endpoint> outputs = {};  // Sorted by key.
+  std::string other_fields = {};       // Encoded: the method's name, defaults.
+};
+
+struct Saver {
+  std::string filename_tensor;
+  std::string save_tensor;
+  std::string restore_op;
+  bool is_v2 = true;              // Whether it writes the V2 checkpoint format.
+  std::string other_fields = {};  // Encoded.
+};
+
+// A file under `assets/`, whose path the loader feeds to `tensor` when it restores or initialises.
+struct Asset {
+  std::string tensor;
+  std::string filename;
+};
+
+struct Collection {
+  std::string key;
+  std::string definition;  // A CollectionDef.
+
+  static Collection of_nodes(std::string key, const std::vector<std::string>& names);
+  // The items of a node list or a bytes list.
+  std::vector<std::string_view> items() const;
+};
+
+enum class ModelFormat : uint8_t { kGraphDef, kMetaGraph, kSavedModel, kGraphText };
+
+// A module, and what a MetaGraphDef and a SavedModel say about it.
+struct Model {
+  std::unique_ptr<Module> module;
+  ModelFormat format = ModelFormat::kGraphDef;
+
+  std::vector<std::string> tags;
+  std::vector<Signature> signatures;  // Sorted by key; `__saved_model_init_op` is among them.
+  std::optional<Saver> saver;
+  std::vector<Collection> collections;  // Sorted by key.
+  std::vector<Asset> assets;            // From `asset_file_def`.
+  std::string_view object_graph;        // A SavedObjectGraph; empty in a TF1-style model.
+  std::string other_meta_info_fields;   // Encoded: the op list, TensorFlow's version.
+  std::string other_meta_graph_fields;  // Encoded.
+  // A SavedModel's meta graphs that were not chosen, encoded.
+  std::vector<std::string_view> other_meta_graphs;
+
+  std::filesystem::path file;        // The file that the graph was read from.
+  std::filesystem::path folder;      // A SavedModel's, with its assets; else empty.
+  std::filesystem::path checkpoint;  // A prefix; empty if there is no checkpoint.
+
+  const Signature* find_signature(std::string_view key) const;
+  const Collection* find_collection(std::string_view key) const;
+  // The op that a loader runs after restoring; empty if there is none.
+  std::string init_op() const;
+  // `assets`, or those of the older `saved_model_assets` collection.
+  std::vector<Asset> all_assets() const;
+};
+
+inline constexpr std::string_view kInitSignature = "__saved_model_init_op";
+
+}  // namespace graphshard

@@ -1,0 +1,136 @@
+#include "ir/call_graph.h"
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+
+#include "ir/diagnostics.h"
+
+namespace graphshard {
+namespace {
+
+struct Call {
+  const Node* caller;
+  Function* callee;
+};
+
+struct Frame {
+  Call entered_by;
+  std::vector<Call> calls;
+  size_t next = 0;
+};
+
+std::vector<Call> calls_in(std::span<Node* const> nodes) {
+  std::vector<Call> calls;
+  for (const Node* node : nodes) {
+    for (Function* callee : functions_named_by(*node)) calls.push_back({node, callee});
+  }
+  return calls;
+}
+
+Function& function_named(const Node& user, std::string_view name) {
+  Function* function = user.module().find_function(name);
+  if (function == nullptr) fail_at(user, "the function '{}' is not in the library", name);
+  return *function;
+}
+
+[[noreturn]] void fail_on_recursion(const std::vector<Frame>& stack, const Call& again) {
+  std::string calls;
+  for (size_t i = 1; i <= stack.size(); ++i) {
+    const Call& call = i < stack.size() ? stack[i].entered_by : again;
+    calls += fmt::format("\n  {} calls '{}'", describe(*call.caller), call.callee->name());
+  }
+  fail("recursive function calls are not supported: '{}' calls itself{}", again.callee->name(),
+       calls);
+}
+
+}  // namespace
+
+Function* called_function(const Node& node) {
+  if (node.is("PartitionedCall") || node.is("StatefulPartitionedCall")) {
+    return &function_in_attr(node, "f");
+  }
+  return node.module().find_function(node.op());
+}
+
+std::vector<Function*> functions_named_by(const Node& node) {
+  const Module& module = node.module();
+  std::vector<Function*> found;
+  if (Function* function = module.find_function(node.op())) found.push_back(function);
+  std::vector<AttrValue> nested;
+  const auto look_into = [&](AttrValue value) {
+    for (const FunctionRef& ref : value.functions()) {
+      if (Function* function = module.find_function(ref.name)) found.push_back(function);
+      for (const Attr& attr : ref.attrs) nested.push_back(attr.value);
+    }
+  };
+  for (const Attr& attr : node.attrs()) look_into(attr.value);
+  while (!nested.empty()) {
+    const AttrValue value = nested.back();
+    nested.pop_back();
+    look_into(value);
+  }
+  return found;
+}
+
+Function& function_in_attr(const Node& node, std::string_view key) {
+  return function_named(node, node.attr(key).function().name);
+}
+
+std::vector<Function*> functions_in_attr(const Node& node, std::string_view key) {
+  std::vector<Function*> found;
+  for (const FunctionRef& ref : node.attr(key).functions()) {
+    found.push_back(&function_named(node, ref.name));
+  }
+  return found;
+}
+
+std::vector<Function*> callees_first(std::span<Node* const> nodes) {
+  absl::flat_hash_map<const Function*, bool> finished;
+  std::vector<Function*> order;
+  std::vector<Frame> stack = {{{nullptr, nullptr}, calls_in(nodes)}};
+  while (stack.size() > 1 || stack.back().next < stack.back().calls.size()) {
+    Frame& top = stack.back();
+    if (top.next == top.calls.size()) {
+      finished[top.entered_by.callee] = true;
+      order.push_back(top.entered_by.callee);
+      stack.pop_back();
+      continue;
+    }
+    const Call call = top.calls[top.next++];
+    const auto [state, is_new] = finished.try_emplace(call.callee, false);
+    if (is_new) {
+      stack.push_back({call, calls_in(call.callee->body().nodes())});
+    } else if (!state->second) {
+      fail_on_recursion(stack, call);
+    }
+  }
+  return order;
+}
+
+std::vector<Function*> reachable_functions(std::span<Node* const> nodes) {
+  absl::flat_hash_set<const Function*> seen;
+  std::vector<Function*> found;
+  const auto visit = [&](std::span<Node* const> callers) {
+    for (const Call& call : calls_in(callers)) {
+      if (seen.insert(call.callee).second) found.push_back(call.callee);
+    }
+  };
+  visit(nodes);
+  for (size_t next = 0; next < found.size();) visit(found[next++]->body().nodes());
+  return found;
+}
+
+bool remove_unreachable_functions(Module& module) {
+  const std::vector<Function*> all = module.functions();
+  if (all.empty()) return false;
+  const std::vector<Function*> reached = reachable_functions(module.graph().nodes());
+  if (reached.size() == all.size()) return false;
+  const absl::flat_hash_set<const Function*> kept(reached.begin(), reached.end());
+  for (Function* function : all) {
+    if (!kept.contains(function)) module.remove_function(function);
+  }
+  module.other_library_fields.clear();  // Gradient entries could name a function that went.
+  return true;
+}
+
+}  // namespace graphshard

@@ -1,0 +1,295 @@
+#include "ir/module.h"
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+
+#include <algorithm>
+
+#include "ir/graph_def.h"
+#include "support/error.h"
+#include "support/wire.h"
+
+namespace graphshard {
+namespace {
+
+constexpr uint32_t kSignatureField = 1;
+
+// A polymorphic function's argument has a placeholder for its type.
+ArgSignature arg_signature(const Node& node) {
+  const AttrValue type = node.attr("T");
+  return {.name = node.name(), .type = type.type(), .type_attr = type.placeholder()};
+}
+
+}  // namespace
+
+Function::Function(Module& module, std::string_view name, std::string_view source_bytes)
+    : name_(name),
+      source_bytes_(source_bytes),
+      body_(module, this),
+      loaded_(source_bytes.empty()) {}
+
+void Function::load() {
+  if (loaded_) return;
+  loaded_ = true;
+  read_function_body(*this);
+}
+
+Graph& Function::body() {
+  load();
+  return body_;
+}
+
+const std::vector<Node*>& Function::args() {
+  load();
+  return args_;
+}
+
+const std::vector<Node*>& Function::results() {
+  load();
+  return results_;
+}
+
+std::vector<Node*> Function::control_results() {
+  load();
+  std::vector<Node*> live;
+  for (Node* result : control_results_) {
+    if (!result->controls().empty()) live.push_back(result);
+  }
+  return live;
+}
+
+void Function::interface_changed() {
+  signature_is_stale_ = true;
+  body_.untouched_ = false;
+}
+
+Node* Function::add_arg(std::string_view name, DataType type) {
+  Node* arg = body().add(name, "_Arg");
+  arg->set_attr("T", attr::type(type));
+  args_.push_back(arg);
+  remove_attr("_input_shapes");
+  interface_changed();
+  return arg;
+}
+
+Node* Function::add_sink(std::string_view name, std::string_view op) {
+  Node* sink = body().add_unnamed();
+  sink->name_ = module().arena().copy(name);
+  sink->op_ = op;
+  interface_changed();
+  return sink;
+}
+
+Node* Function::add_result(std::string_view name, Value value) {
+  Node* result = add_sink(name, "_Retval");
+  result->add_input(value);
+  result->set_attr("T", attr::type(without_ref(value.type())));
+  results_.push_back(result);
+  return result;
+}
+
+Node* Function::add_control_result(Node* effect) {
+  Node* result = add_sink(effect->name(), "_ControlRetval");
+  result->add_control(effect);
+  control_results_.push_back(result);
+  return result;
+}
+
+void Function::keep_only(std::vector<Node*>& current, std::vector<Node*> kept) {
+  load();
+  const absl::flat_hash_set<Node*> stays(kept.begin(), kept.end());
+  for (Node* node : current) {
+    if (!stays.contains(node)) body_.remove(node);
+  }
+  current = std::move(kept);
+  interface_changed();
+}
+
+void Function::set_args(std::vector<Node*> args) {
+  keep_only(args_, std::move(args));
+  remove_attr("_input_shapes");
+}
+
+void Function::set_results(std::vector<Node*> results) { keep_only(results_, std::move(results)); }
+
+std::span<const Attr> Function::attrs() {
+  load();
+  return attrs_;
+}
+
+AttrValue Function::attr(std::string_view key) {
+  for (const Attr& attr : attrs()) {
+    if (attr.key == key) return attr.value;
+  }
+  return {};
+}
+
+void Function::set_attr(std::string_view key, const EncodedAttr& value) {
+  remove_attr(key);
+  Arena& arena = module().arena();
+  attrs_.push_back({arena.copy(key), AttrValue(arena.copy(value.bytes))});
+  body_.untouched_ = false;
+}
+
+void Function::remove_attr(std::string_view key) {
+  load();
+  if (std::erase_if(attrs_, [&](const Attr& attr) { return attr.key == key; }) > 0) {
+    body_.untouched_ = false;
+  }
+}
+
+void Function::set_stateful(bool stateful) {
+  if (stateful == is_stateful()) return;
+  load();
+  signature_->is_stateful = stateful;
+  body_.untouched_ = false;
+}
+
+const OpSignature& Function::signature() {
+  if (!signature_) {
+    signature_ = OpSignature::decode(bytes_field(source_bytes_, kSignatureField));
+    signature_->name = name_;
+  }
+  if (signature_is_stale_) {
+    signature_is_stale_ = false;
+    signature_->inputs.clear();
+    signature_->outputs.clear();
+    for (const Node* arg : args_) signature_->inputs.push_back(arg_signature(*arg));
+    for (const Node* result : results_) signature_->outputs.push_back(arg_signature(*result));
+    name_arguments(*signature_, module().arena());
+  }
+  return *signature_;
+}
+
+struct Module::Tables {
+  std::vector<std::unique_ptr<Function>> functions;
+  absl::flat_hash_map<std::string_view, Function*> by_name;
+  absl::flat_hash_map<std::string, int> last_suffix;
+  absl::flat_hash_map<std::string_view, const OpSignature*> ops;
+  std::vector<std::shared_ptr<const OpSignature>> custom_ops;
+  absl::flat_hash_map<std::string_view, std::vector<std::string_view>> unknown_outputs;
+};
+
+Module::Module(std::shared_ptr<Arena> arena)
+    : arena_(std::move(arena)),
+      tables_(std::make_unique<Tables>()),
+      graph_(std::make_unique<Graph>(*this, nullptr)) {}
+
+Module::~Module() = default;
+
+std::unique_ptr<Module> Module::sibling() const {
+  auto other = std::make_unique<Module>(arena_);
+  other->versions = versions;
+  other->debug_info = debug_info;
+  other->tables_->ops = tables_->ops;
+  other->tables_->custom_ops = tables_->custom_ops;
+  other->tables_->unknown_outputs = tables_->unknown_outputs;
+  return other;
+}
+
+std::vector<Graph*> Module::graphs() {
+  std::vector<Graph*> all = {graph_.get()};
+  for (Function* function : functions()) all.push_back(&function->body());
+  return all;
+}
+
+std::vector<Function*> Module::functions() const {
+  std::vector<Function*> live;
+  for (const auto& function : tables_->functions) {
+    if (find_function(function->name()) == function.get()) live.push_back(function.get());
+  }
+  return live;
+}
+
+Function* Module::find_function(std::string_view name) const {
+  const auto found = tables_->by_name.find(name);
+  return found == tables_->by_name.end() ? nullptr : found->second;
+}
+
+Function* Module::adopt(std::string_view name, std::string_view source_bytes) {
+  tables_->functions.push_back(std::make_unique<Function>(*this, name, source_bytes));
+  return tables_->by_name[name] = tables_->functions.back().get();
+}
+
+std::string Module::unused_function_name(std::string_view base) {
+  std::string name(base);
+  while (find_function(name) != nullptr || find_op(name) != nullptr) {
+    name = fmt::format("{}_{}", base, ++tables_->last_suffix[std::string(base)]);
+  }
+  return name;
+}
+
+Function* Module::add_function(std::string_view name) {
+  return adopt(arena_->copy(unused_function_name(name)), {});
+}
+
+Function* Module::add_copy(Function& function, std::string_view name) {
+  Function* copy = add_function(name);
+  Graph& body = function.body();
+  std::vector<Node*> copies(body.id_limit());
+  const std::vector<Node*> nodes = body.nodes();
+  for (Node* node : nodes) {
+    Node*& made = copies[node->id()];
+    if (!is_function_result(*node)) {
+      made = copy->body_.add_copy(*node, node->name());
+      continue;
+    }
+    made = copy->add_sink(node->name(), node->op());
+    made->source_bytes_ = node->source_bytes_;
+    for (const Attr& attr : node->attrs()) made->set_attr(attr.key, attr.value);
+  }
+  for (Node* node : nodes) {
+    Node* made = copies[node->id()];
+    for (const Value input : node->inputs())
+      made->add_input({copies[input.node->id()], input.index});
+    for (Node* control : node->controls()) made->add_control(copies[control->id()]);
+  }
+  for (Node* arg : function.args_) copy->args_.push_back(copies[arg->id()]);
+  for (Node* result : function.results_) copy->results_.push_back(copies[result->id()]);
+  for (Node* result : function.control_results()) {
+    copy->control_results_.push_back(copies[result->id()]);
+  }
+  copy->attrs_ = function.attrs_;
+  copy->source_bytes_ = function.source_bytes_;
+  copy->signature_ = function.signature();
+  copy->signature_->name = copy->name_;
+  return copy;
+}
+
+void Module::remove_function(Function* function) {
+  if (find_function(function->name()) == function) tables_->by_name.erase(function->name());
+}
+
+const OpSignature* Module::find_op(std::string_view name) const {
+  if (const auto found = tables_->ops.find(name); found != tables_->ops.end()) return found->second;
+  const OpSignature* op = find_tensorflow_op(name);
+  if (op != nullptr) tables_->ops[op->name] = op;
+  return op;
+}
+
+void Module::add_custom_op(std::string_view op_def) {
+  if (find_op(bytes_field(op_def, 1)) != nullptr) return;
+  auto op = std::make_shared<const OpSignature>(OpSignature::decode(op_def));
+  tables_->ops[op->name] = op.get();
+  tables_->custom_ops.push_back(std::move(op));
+}
+
+int Module::producer() const {
+  return versions ? static_cast<int>(integer_field(*versions, 1)) : 0;
+}
+
+int Module::number_of_unknown_output(std::string_view op, std::string_view spelling) {
+  std::vector<std::string_view>& seen = tables_->unknown_outputs[op];
+  const auto number = std::find(seen.begin(), seen.end(), spelling) - seen.begin();
+  if (static_cast<size_t>(number) == seen.size()) seen.push_back(spelling);
+  return static_cast<int>(number);
+}
+
+std::string_view Module::spelling_of_unknown_output(std::string_view op, int number) const {
+  const auto found = tables_->unknown_outputs.find(op);
+  const bool seen =
+      found != tables_->unknown_outputs.end() && static_cast<size_t>(number) < found->second.size();
+  return seen ? found->second[number] : "";
+}
+
+}  // namespace graphshard

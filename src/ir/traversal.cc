@@ -1,0 +1,89 @@
+#include "ir/traversal.h"
+
+#include "ir/diagnostics.h"
+#include "ir/module.h"
+
+namespace graphshard {
+namespace {
+
+enum class Visit : uint8_t { kNotYet, kOpen, kDone };
+
+struct Frame {
+  Node* node;
+  size_t next_edge;
+};
+
+// Data inputs, then control inputs; null past the last.
+Node* source_of_edge(const Node& node, size_t edge) {
+  if (edge < node.inputs().size()) return node.inputs()[edge].node;
+  edge -= node.inputs().size();
+  return edge < node.controls().size() ? node.controls()[edge] : nullptr;
+}
+
+bool closes_loop(const Node& source, const Node& user) {
+  return source.op().ends_with("NextIteration") && user.op().ends_with("Merge");
+}
+
+[[noreturn]] void fail_on_cycle(const std::vector<Frame>& stack, const Node& again) {
+  constexpr int kShown = 8;
+  std::string path(again.name());
+  int shown = 0;
+  for (auto frame = stack.rbegin(); frame->node != &again && shown <= kShown; ++frame, ++shown) {
+    path += fmt::format(" -> {}", shown < kShown ? frame->node->name() : "...");
+  }
+  fail_at(again, "it is part of a cycle: {} -> {}", path, again.name());
+}
+
+}  // namespace
+
+std::vector<Node*> needed_in_order(const Graph& graph, std::span<Node* const> roots) {
+  std::vector<Visit> visits(graph.id_limit(), Visit::kNotYet);
+  std::vector<Node*> order;
+  std::vector<Node*> starts(roots.begin(), roots.end());
+  std::vector<Frame> stack;
+  for (size_t i = 0; i < starts.size(); ++i) {
+    if (visits[starts[i]->id()] != Visit::kNotYet) continue;
+    visits[starts[i]->id()] = Visit::kOpen;
+    stack.push_back({starts[i], 0});
+    while (!stack.empty()) {
+      Node* node = stack.back().node;
+      Node* source = source_of_edge(*node, stack.back().next_edge++);
+      if (source == nullptr) {
+        visits[node->id()] = Visit::kDone;
+        order.push_back(node);
+        stack.pop_back();
+      } else if (visits[source->id()] == Visit::kDone) {
+        continue;
+      } else if (closes_loop(*source, *node)) {
+        starts.push_back(source);
+      } else if (visits[source->id()] == Visit::kOpen) {
+        fail_on_cycle(stack, *source);
+      } else {
+        visits[source->id()] = Visit::kOpen;
+        stack.push_back({source, 0});
+      }
+    }
+  }
+  return order;
+}
+
+std::vector<Node*> topological_order(const Graph& graph) {
+  return needed_in_order(graph, graph.nodes());
+}
+
+bool prune(Graph& graph, std::vector<Node*> roots) {
+  if (Function* function = graph.function()) {
+    for (const auto& list : {function->args(), function->results(), function->control_results()}) {
+      roots.insert(roots.end(), list.begin(), list.end());
+    }
+  }
+  std::vector<bool> needed(graph.id_limit());
+  for (const Node* node : needed_in_order(graph, roots)) needed[node->id()] = true;
+  const size_t before = graph.size();
+  for (Node* node : graph.nodes()) {
+    if (!needed[node->id()]) graph.remove(node);
+  }
+  return graph.size() < before;
+}
+
+}  // namespace graphshard

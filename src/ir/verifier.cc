@@ -1,0 +1,79 @@
+#include "ir/verifier.h"
+
+#include "ir/call_graph.h"
+#include "ir/diagnostics.h"
+#include "ir/traversal.h"
+
+namespace graphshard {
+namespace {
+
+bool has_placeholder(const Node& node) {
+  for (const Attr& attr : node.attrs()) {
+    if (attr.value.kind() == AttrValue::Kind::kPlaceholder) return true;
+  }
+  return false;
+}
+
+bool accepts(DataType expected, DataType actual) {
+  if (actual == DataType::kInvalid) return true;
+  return expected == (is_ref(expected) ? actual : without_ref(actual));
+}
+
+void verify_call(const Node& node) {
+  Function* callee = called_function(node);
+  if (callee == nullptr) return;
+  const OpSignature& op = callee->signature();
+  if (op.inputs.size() != node.inputs().size() || op.outputs.size() != node.output_types().size()) {
+    fail_at(node, "it has {} inputs and {} outputs, but the function '{}' has {} and {}",
+            node.num_inputs(), node.num_outputs(), op.name, op.inputs.size(), op.outputs.size());
+  }
+}
+
+}  // namespace
+
+void verify_node(const Node& node) {
+  for (const Value input : node.inputs()) {
+    if (input.node->is_removed()) fail_at(node, "its input '{}' was removed", input.name());
+    if (input.node->signature() != nullptr && input.index >= input.node->num_outputs()) {
+      fail_at(node, "its input '{}' does not exist: that node has {} output(s)", input.name(),
+              input.node->num_outputs());
+    }
+  }
+  const OpSignature* op = node.signature();
+  if (op == nullptr || is_function_arg(node) || has_placeholder(node)) return;
+  for (const AttrSignature& attr : op->attrs) {
+    if (!attr.default_value.present() && !node.has_attr(attr.name) && !is_function_result(node)) {
+      fail_at(node, "the attr '{}' is missing", attr.name);
+    }
+  }
+  const std::vector<DataType> expected = node.expected_input_types();
+  if (expected.size() != node.inputs().size()) {
+    fail_at(node, "it has {} input(s), but the op takes {}", node.num_inputs(), expected.size());
+  }
+  for (int i = 0; i < node.num_inputs(); ++i) {
+    if (!accepts(expected[i], node.input(i).type())) {
+      fail_at(node, "its input '{}' is {}, but the op takes {}", node.input(i).name(),
+              type_name(node.input(i).type()), type_name(expected[i]));
+    }
+  }
+}
+
+void verify_module(Module& module) {
+  for (const Graph* graph : module.graphs()) {
+    for (const Node* node : topological_order(*graph)) {
+      verify_node(*node);
+      verify_call(*node);
+      for (const Attr& attr : node->attrs()) {
+        for (const FunctionRef& ref : attr.value.functions()) {
+          const bool exists = module.find_function(ref.name) != nullptr ||
+                              module.find_op(ref.name) != nullptr || ref.name.empty();
+          if (!exists && !attr.key.starts_with('_')) {
+            fail_at(*node, "the function '{}' is not in the library", ref.name);
+          }
+        }
+      }
+    }
+  }
+}
+
+}  // namespace graphshard

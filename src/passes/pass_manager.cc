@@ -1,0 +1,58 @@
+#include "passes/pass_manager.h"
+
+#include <chrono>
+#include <cstdlib>
+
+#include "ir/text_form.h"
+#include "ir/verifier.h"
+#include "support/error.h"
+#include "support/files.h"
+
+namespace graphshard {
+
+PassManager::PassManager(Instrumentation instrumentation)
+    : instrumentation_(std::move(instrumentation)) {
+  const char* asked = std::getenv("GRAPHSHARD_VERIFY_EACH");
+  if (asked != nullptr && std::string_view(asked) == "1") instrumentation_.verify_each = true;
+}
+
+void PassManager::transform(std::string_view name, Module& module,
+                            const std::function<void()>& step) {
+  ++transforms_;
+  dump(name, "before", module);
+  time(name, step);
+  dump(name, "after", module);
+  if (!verifies()) return;
+  try {
+    verify_module(module);
+  } catch (const Error& error) {
+    fail("the graph is invalid after the pass '{}': {}", name, error.what());
+  }
+}
+
+void PassManager::time(std::string_view name, const std::function<void()>& step) {
+  const auto start = std::chrono::steady_clock::now();
+  step();
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  seconds_.emplace_back(name, elapsed.count());
+}
+
+void PassManager::report() const {
+  if (!instrumentation_.time_passes) return;
+  double total = 0;
+  for (const auto& [name, seconds] : seconds_) {
+    fmt::print(stderr, "{:10.2f} ms  {}\n", seconds * 1e3, name);
+    total += seconds;
+  }
+  fmt::print(stderr, "{:10.2f} ms  total\n", total * 1e3);
+}
+
+void PassManager::dump(std::string_view name, std::string_view when, Module& module) const {
+  if (instrumentation_.dump_dir.empty()) return;
+  const std::filesystem::path folder = instrumentation_.dump_dir;
+  std::filesystem::create_directories(folder);
+  write_file(folder / fmt::format("{:02}-{}-{}.gs", transforms_, name, when),
+             print_text_form(module));
+}
+
+}  // namespace graphshard

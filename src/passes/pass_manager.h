@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "graphshard/pass_options.h"
+#include "ir/module.h"
+
+namespace graphshard {
+
+// What passes may be told on the command line.
+struct PassOptions {
+  std::vector<std::string> devices;
+  bool soft_placement = false;
+  // Top-level nodes that must stay, under their names: signatures, the saver, --feed and --fetch.
+  std::vector<std::string> kept_nodes;
+};
+
+struct Pass {
+  std::string_view name;
+  std::string_view summary;
+  void (*run)(Module&, const PassOptions&);
+};
+
+// Runs the steps of a pipeline, and times, dumps and verifies them as asked.
+class PassManager {
+ public:
+  explicit PassManager(Instrumentation instrumentation);
+
+  // A step that changes `module`.
+  void transform(std::string_view name, Module& module, const std::function<void()>& step);
+  // A step that is only timed.
+  void time(std::string_view name, const std::function<void()>& step);
+  bool verifies() const { return instrumentation_.verify_each; }
+
+  // Prints the times, if they were asked for.
+  void report() const;
+
+ private:
+  void dump(std::string_view name, std::string_view when, Module& module) const;
+
+  Instrumentation instrumentation_;
+  std::vector<std::pair<std::string, double>> seconds_;
+  int transforms_ = 0;
+};
+
+}  // namespace graphshard

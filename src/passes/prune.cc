@@ -1,0 +1,20 @@
+#include "passes/prune.h"
+
+#include "ir/call_graph.h"
+#include "ir/traversal.h"
+#include "support/error.h"
+
+namespace graphshard {
+
+void prune_module(Module& module, const PassOptions& options) {
+  std::vector<Node*> roots;
+  for (const std::string& name : options.kept_nodes) {
+    if (Node* node = module.graph().find(name)) roots.push_back(node);
+  }
+  if (roots.empty()) fail_usage("prune would leave nothing: name what to keep with --fetch");
+  prune(module.graph(), std::move(roots));
+  for (Function* function : reachable_functions(module.graph().nodes())) prune(function->body());
+  remove_unreachable_functions(module);
+}
+
+}  // namespace graphshard
