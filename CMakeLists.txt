@@ -22,10 +22,15 @@ find_library(FARMHASH_LIBRARY farmhash REQUIRED)
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
 add_library(graphshard STATIC ${library_sources})
-target_include_directories(graphshard PUBLIC include PRIVATE src)
-target_include_directories(graphshard SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
-target_link_libraries(graphshard PRIVATE
-  absl::flat_hash_map absl::flat_hash_set absl::inlined_vector fmt::fmt
+target_include_directories(graphshard PUBLIC include)
+
+# What code that includes the headers under src/ needs.
+add_library(graphshard_internals INTERFACE)
+target_include_directories(graphshard_internals INTERFACE src)
+target_include_directories(graphshard_internals SYSTEM INTERFACE ${PROTOZERO_INCLUDE_DIR})
+target_link_libraries(graphshard PRIVATE graphshard_internals)
+target_link_libraries(graphshard_internals INTERFACE
+  absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::strings fmt::fmt
   nlohmann_json::nlohmann_json protobuf::libprotobuf ZLIB::ZLIB ${FARMHASH_LIBRARY})
 target_precompile_headers(graphshard PRIVATE src/support/precompiled.h)
 
@@ -39,6 +44,26 @@ function(embed name input)
 endfunction()
 embed(kTensorflowOps "${CMAKE_CURRENT_SOURCE_DIR}/src/ir/tensorflow_ops.txt")
 
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cc)
+add_executable(graphshard_cli ${cli_sources})
+set_target_properties(graphshard_cli PROPERTIES OUTPUT_NAME graphshard)
+target_link_libraries(graphshard_cli PRIVATE graphshard graphshard_internals CLI11::CLI11)
+target_precompile_headers(graphshard_cli REUSE_FROM graphshard)
+# Optimising CLI11 takes long and gains nothing.
+set_source_files_properties(src/cli/command_line.cc PROPERTIES
+  COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_DEFINITIONS GRAPHSHARD_VERSION="${PROJECT_VERSION}")
+
 if(GRAPHSHARD_TESTS)
   enable_testing()
+  find_package(GTest REQUIRED)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/unit/*.cc)
+  add_executable(graphshard_tests ${test_sources})
+  target_include_directories(graphshard_tests PRIVATE tests/unit)
+  target_link_libraries(graphshard_tests PRIVATE
+    graphshard graphshard_internals GTest::gmock GTest::gtest_main)
+  target_precompile_headers(graphshard_tests REUSE_FROM graphshard)
+  # Tests need no optimising, but -O0 would not match the precompiled header.
+  target_compile_options(graphshard_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+  add_test(NAME unit COMMAND graphshard_tests)
 endif()

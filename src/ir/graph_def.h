@@ -18,6 +18,9 @@ void read_function_body(Function& function);
 // What no pass touched is written back as it came.
 std::string write_graph_def(Module& module);
 
+// "node:output:1", or an argument's name: how a function's body names a tensor.
+std::string spell_in_function(Value value);
+
 // Makes the argument and result names of a function's signature legal and unique.
 void name_arguments(OpSignature& signature, Arena& arena);
 

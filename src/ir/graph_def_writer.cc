@@ -163,6 +163,10 @@ std::string write_function(Function& function) {
 
 }  // namespace
 
+std::string spell_in_function(Value value) {
+  return std::string(NodeWriter(value.node->graph()).spell(*value.node, value));
+}
+
 void name_arguments(OpSignature& signature, Arena& arena) {
   UniqueNames names;
   for (auto* list : {&signature.inputs, &signature.outputs}) {

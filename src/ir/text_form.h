@@ -8,6 +8,8 @@
 
 namespace graphshard {
 
+inline constexpr int kTextFormVersion = 1;
+
 std::string print_text_form(Module& module);
 
 // Fills an empty module. Errors give the line.

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "graphshard/model_files.h"
+#include "graphshard/pass_options.h"
+
+namespace graphshard {
+
+struct OptOptions {
+  // Run in this order. With none, the model only changes its format.
+  std::vector<std::string> passes = {};
+  // "cpu" for one CPU, "gpu" for a GPU and a CPU, or a comma-separated list of device names.
+  std::string devices = "cpu";
+  bool soft_placement = false;
+  // "[KEY=]TENSOR" and op names. Their nodes are kept, as are those of signatures and the saver.
+  std::vector<std::string> feeds = {};
+  std::vector<std::string> fetches = {};
+  std::vector<std::string> targets = {};
+  Instrumentation instrumentation = {};
+};
+
+struct GraphSize {
+  size_t top_level_nodes = 0;
+  size_t functions = 0;
+};
+
+struct OptSummary {
+  std::vector<std::string> passes;
+  GraphSize before;
+  GraphSize after;
+
+  std::string to_json() const;
+};
+
+struct PassDescription {
+  std::string name;
+  std::string summary;
+};
+
+std::vector<PassDescription> list_passes();
+
+// Reads a model, runs single passes on it and writes it. Raises Error.
+OptSummary opt(const ModelSource& source, const ModelDestination& destination,
+               const OptOptions& options = {});
+
+}  // namespace graphshard

@@ -1,0 +1,104 @@
+#include "cli/command_line.h"
+
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "graphshard/error.h"
+#include "support/text.h"
+
+namespace graphshard {
+namespace {
+
+constexpr int kBadModel = 1;
+constexpr int kBadCommandLine = 2;
+
+int complain(const std::string& message, int status) {
+  std::cerr << "graphshard: " << printable(message) << '\n';
+  return status;
+}
+
+}  // namespace
+
+void Command::flag(const char* names, bool& into, const char* help) {
+  app_->add_flag_callback(
+      names, [&into] { into = true; }, help);
+}
+
+void Command::option(const char* names, const char* value, std::string& into, const char* help) {
+  app_->add_option(names, into, help)->type_name(value);
+}
+
+void Command::required_option(const char* names, const char* value, std::string& into,
+                              const char* help) {
+  app_->add_option(names, into, help)->type_name(value)->required();
+}
+
+void Command::repeated(const char* names, const char* value, std::vector<std::string>& into,
+                       const char* help) {
+  // CLI11's own vectors would take a glob such as "[ab]" for a list.
+  const auto keep = [&into](const CLI::results_t& given) {
+    into = given;
+    return true;
+  };
+  app_->add_option(names, keep, help)->type_name(value)->take_all();
+}
+
+void Command::list(const char* names, const char* value, std::vector<std::string>& into,
+                   const char* help) {
+  const auto keep = [&into](const CLI::results_t& given) {
+    for (const std::string& items : given) {
+      for (const std::string_view item : split(items, ',')) {
+        if (!trim(item).empty()) into.emplace_back(trim(item));
+      }
+    }
+    return true;
+  };
+  app_->add_option(names, keep, help)->type_name(value)->take_all();
+}
+
+void Command::positional(const char* name, std::string& into, const char* help) {
+  required_option(name, "", into, help);
+}
+
+void Command::shortcut(const char* names, const std::function<void()>& action, const char* help) {
+  const auto run_and_stop = [action] {
+    action();
+    throw CLI::Success();
+  };
+  app_->add_flag_callback(names, run_and_stop, help);
+}
+
+int run_command_line(std::span<const CommandEntry> commands, int argc, char** argv) {
+  CLI::App app("Splits a TensorFlow model across devices, for stock TensorFlow to run.",
+               "graphshard");
+  app.set_version_flag("--version", "graphshard " GRAPHSHARD_VERSION);
+  std::vector<std::string_view> names;
+  std::unique_ptr<Command> chosen;
+  for (const CommandEntry& entry : commands) {
+    names.emplace_back(entry.name);
+    CLI::App& subcommand = *app.add_subcommand(entry.name, entry.summary);
+    if (argc < 2 || names.back() != argv[1]) continue;
+    chosen = std::make_unique<Command>(subcommand);
+    entry.define(*chosen);
+  }
+  try {
+    if (!chosen && argc > 1 && argv[1][0] != '-') {
+      throw UsageError(std::string("there is no command '") + argv[1] + "'" +
+                       suggestion(argv[1], names));
+    }
+    app.parse(argc, argv);
+    if (chosen) return chosen->run();
+    std::cerr << app.help();
+    return kBadCommandLine;
+  } catch (const CLI::Success& done) {
+    return app.exit(done);
+  } catch (const CLI::ParseError& error) {
+    return complain(std::string(error.what()) + "; see --help", kBadCommandLine);
+  } catch (const UsageError& error) {
+    return complain(error.what(), kBadCommandLine);
+  } catch (const std::exception& error) {
+    return complain(error.what(), kBadModel);
+  }
+}
+
+}  // namespace graphshard

@@ -1,0 +1,11 @@
+#include <vector>
+
+#include "cli/commands.h"
+
+int main(int argc, char** argv) {
+  using namespace graphshard;
+  const std::vector<CommandEntry> commands = {
+      {"opt", "Run single passes on a model, or convert its format", define_opt_command},
+  };
+  return run_command_line(commands, argc, argv);
+}

@@ -1,0 +1,43 @@
+#include <fmt/core.h>
+
+#include "cli/commands.h"
+#include "graphshard/opt.h"
+
+namespace graphshard {
+namespace {
+
+struct OptArguments {
+  ModelSource source;
+  ModelDestination destination;
+  OptOptions options;
+  bool json = false;
+};
+
+void print_passes() {
+  for (const PassDescription& pass : list_passes())
+    fmt::print("{:<24} {}\n", pass.name, pass.summary);
+}
+
+}  // namespace
+
+void define_opt_command(Command& command) {
+  auto& arguments = command.make_arguments<OptArguments>();
+  OptOptions& options = arguments.options;
+  add_model_arguments(command, arguments.source);
+  add_output_arguments(command, arguments.destination);
+  command.list("--passes", "A,B", options.passes, "The passes to run, in order");
+  command.shortcut("--list-passes", print_passes, "Print the passes and stop");
+  command.option("--devices", "cpu|gpu|LIST", options.devices, "The devices that passes may use");
+  command.flag("--soft-placement", options.soft_placement,
+               "Move a node whose device cannot be had");
+  add_entry_arguments(command, options.feeds, options.fetches, options.targets);
+  add_instrumentation_arguments(command, options.instrumentation);
+  add_json_argument(command, arguments.json);
+  command.on_run([&arguments] {
+    const OptSummary summary = opt(arguments.source, arguments.destination, arguments.options);
+    if (arguments.json) fmt::print("{}\n", summary.to_json());
+    return 0;
+  });
+}
+
+}  // namespace graphshard

@@ -1,0 +1,100 @@
+#include "graphshard/opt.h"
+
+#include "driver/guard.h"
+#include "driver/pass_list.h"
+#include "io/model_reader.h"
+#include "io/model_writer.h"
+#include "io/references.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace graphshard {
+namespace {
+
+const Pass& pass_named(std::string_view name) {
+  std::vector<std::string_view> names;
+  for (const Pass& pass : all_passes()) {
+    if (pass.name == name) return pass;
+    names.push_back(pass.name);
+  }
+  fail_usage("there is no pass '{}'{}", name, suggestion(name, names));
+}
+
+std::vector<std::string> devices_for_passes(std::string_view text) {
+  if (text == "cpu") return {"/device:CPU:0"};
+  if (text == "gpu") return {"/device:GPU:0", "/device:CPU:0"};
+  std::vector<std::string> devices;
+  for (const std::string_view name : split(text, ',')) {
+    if (name.find(':') == std::string_view::npos) {
+      fail_usage("--devices takes cpu, gpu or names such as /device:CPU:0, not '{}'", name);
+    }
+    devices.emplace_back(trim(name));
+  }
+  return devices;
+}
+
+std::vector<std::string> nodes_to_keep(const Model& model, const OptOptions& options) {
+  const Graph& graph = model.module->graph();
+  std::vector<std::string> kept = nodes_named_by(model);
+  for (const auto* list : {&options.feeds, &options.fetches, &options.targets}) {
+    for (const std::string_view given : *list) {
+      const std::string_view name = split_tensor_name(given.substr(given.find('=') + 1)).first;
+      kept.emplace_back(name);
+      if (graph.find(name) != nullptr) continue;
+      std::vector<std::string_view> names;
+      for (const Node* node : graph.nodes()) names.push_back(node->name());
+      fail("there is no node '{}'{}", name, suggestion(name, names));
+    }
+  }
+  return kept;
+}
+
+GraphSize graph_size(Module& module) { return {module.graph().size(), module.functions().size()}; }
+
+}  // namespace
+
+std::string OptSummary::to_json() const {
+  const auto size = [](const GraphSize& graph) {
+    return fmt::format(R"({{"top_level_nodes": {}, "functions": {}}})", graph.top_level_nodes,
+                       graph.functions);
+  };
+  // The names of passes need no escapes.
+  const std::string names = passes.empty() ? "" : '"' + join(passes, R"(", ")") + '"';
+  return fmt::format(R"({{"passes": [{}], "before": {}, "after": {}}})", names, size(before),
+                     size(after));
+}
+
+std::vector<PassDescription> list_passes() {
+  std::vector<PassDescription> passes;
+  for (const Pass& pass : all_passes())
+    passes.push_back({std::string(pass.name), std::string(pass.summary)});
+  return passes;
+}
+
+OptSummary opt(const ModelSource& source, const ModelDestination& destination,
+               const OptOptions& options) {
+  std::vector<Pass> passes;
+  for (const std::string& name : options.passes) passes.push_back(pass_named(name));
+  PassOptions pass_options;
+  pass_options.devices = devices_for_passes(options.devices);
+  pass_options.soft_placement = options.soft_placement;
+  OptSummary summary = {options.passes, {}, {}};
+  guard_errors(source.path, [&] {
+    PassManager manager(options.instrumentation);
+    Model model;
+    manager.time("read", [&] { model = read_model(source); });
+    check_destination(model, destination);
+    Module& module = *model.module;
+    pass_options.kept_nodes = nodes_to_keep(model, options);
+    summary.before = graph_size(module);
+    for (const Pass& pass : passes) {
+      manager.transform(pass.name, module, [&] { pass.run(module, pass_options); });
+    }
+    summary.after = graph_size(module);
+    manager.time("write", [&] { write_model(model, destination); });
+    manager.report();
+  });
+  return summary;
+}
+
+}  // namespace graphshard

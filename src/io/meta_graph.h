@@ -1,0 +1,20 @@
+// A model as a binary MetaGraphDef.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/model.h"
+
+namespace graphshard {
+
+// Fills a model whose module is empty. The bytes must live as long as the module's arena.
+void read_meta_graph(std::string_view meta_graph_def, Model& model);
+
+std::string write_meta_graph(const Model& model, const std::vector<std::string>& tags);
+
+std::vector<std::string> tags_of(std::string_view meta_graph_def);
+Asset decode_asset(std::string_view asset_file_def);
+
+}  // namespace graphshard

@@ -1,0 +1,20 @@
+// Where the parts of a model lie on disk.
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+namespace graphshard {
+
+// The file that holds the graph: `path` itself, the one in that SavedModel folder, or the one in
+// its highest numbered version.
+std::filesystem::path find_model_file(const std::filesystem::path& path);
+
+// A checkpoint's prefix, from that prefix, one of its files, or the folder that holds it.
+std::filesystem::path find_checkpoint(const std::filesystem::path& path);
+
+// The index and the data shards of a checkpoint, or the one file of the V1 format, in order of
+// name. Empty if there is no checkpoint at `prefix`.
+std::vector<std::filesystem::path> checkpoint_files(const std::filesystem::path& prefix);
+
+}  // namespace graphshard

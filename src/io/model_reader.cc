@@ -1,0 +1,98 @@
+#include "io/model_reader.h"
+
+#include <algorithm>
+
+#include "io/file_format.h"
+#include "io/meta_graph.h"
+#include "io/model_paths.h"
+#include "io/text_protobuf.h"
+#include "ir/graph_def.h"
+#include "ir/text_form.h"
+#include "support/encoding.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/text.h"
+#include "support/wire.h"
+
+namespace graphshard {
+namespace fs = std::filesystem;
+namespace {
+
+bool same_tags(std::vector<std::string> a, std::vector<std::string> b) {
+  std::sort(a.begin(), a.end());
+  std::sort(b.begin(), b.end());
+  return a == b;
+}
+
+size_t choose_meta_graph(const std::vector<std::string_view>& meta_graphs,
+                         const std::vector<std::string>& asked) {
+  if (meta_graphs.empty()) fail("the SavedModel is empty: it holds no meta graph");
+  if (asked.empty() && meta_graphs.size() == 1) return 0;
+  const std::vector<std::string> wanted = asked.empty() ? std::vector<std::string>{"serve"} : asked;
+  std::vector<std::string> offered;
+  for (size_t i = 0; i < meta_graphs.size(); ++i) {
+    const std::vector<std::string> tags = tags_of(meta_graphs[i]);
+    if (same_tags(tags, wanted)) return i;
+    offered.push_back("'" + join(tags, ",") + "'");
+  }
+  fail("no meta graph is tagged '{}'; with --tags, choose {}", join(wanted, ","),
+       join(offered, " or "));
+}
+
+void read_saved_model(std::string_view bytes, const ModelSource& source, Model& model) {
+  std::vector<std::string_view>& meta_graphs = model.other_meta_graphs;
+  for (WireReader in(bytes); in.next();) {
+    if (in.field() == 2) meta_graphs.push_back(in.bytes());
+  }
+  const size_t chosen = choose_meta_graph(meta_graphs, source.tags);
+  read_meta_graph(meta_graphs[chosen], model);
+  meta_graphs.erase(meta_graphs.begin() + static_cast<ptrdiff_t>(chosen));
+
+  model.folder = model.file.has_parent_path() ? model.file.parent_path() : ".";
+  const fs::path variables = model.folder / "variables" / "variables";
+  if (!checkpoint_files(variables).empty()) model.checkpoint = variables;
+  const fs::path debug_info = model.folder / "debug" / "saved_model_debug_info.pb";
+  if (fs::is_regular_file(debug_info)) {
+    model.module->debug_info = map_file(debug_info, model.module->arena());
+  }
+}
+
+void read_model_file(const ModelSource& source, Model& model) {
+  Arena& arena = model.module->arena();
+  std::string_view bytes = map_file(model.file, arena);
+  if (is_gzipped(bytes)) bytes = arena.adopt(gunzip(bytes, kLargestMessage));
+  if (looks_like_text(bytes)) {
+    const std::string text = decode_text(bytes);
+    model.format = format_of_text(text);
+    if (model.format == ModelFormat::kGraphText) return parse_text_form(text, *model.module);
+    bytes = arena.adopt(text_protobuf_to_wire(text, model.format));
+  } else {
+    model.format = format_of_binary(bytes);
+  }
+  if (model.format == ModelFormat::kSavedModel) return read_saved_model(bytes, source, model);
+  if (model.format == ModelFormat::kGraphDef) return read_graph_def(bytes, *model.module);
+  read_meta_graph(bytes, model);
+  if (!model.tags.empty()) choose_meta_graph({bytes}, source.tags);
+}
+
+}  // namespace
+
+Model read_model(const ModelSource& source) {
+  Model model;
+  model.module = std::make_unique<Module>();
+  model.file = find_model_file(source.path);
+  try {
+    read_model_file(source, model);
+    if (model.module->graph().size() == 0 && model.module->functions().empty()) {
+      fail("the graph is empty: it has no nodes");
+    }
+  } catch (const protozero::exception&) {
+    fail("{}: the file is cut short, damaged, or not a TensorFlow model", model.file.string());
+  } catch (const Error& error) {
+    fail("{}: {}", model.file.string(), error.what());
+  }
+  if (!source.checkpoint.empty()) model.checkpoint = find_checkpoint(source.checkpoint);
+  return model;
+}
+
+}  // namespace graphshard

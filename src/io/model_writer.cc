@@ -1,0 +1,150 @@
+#include "io/model_writer.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "io/file_format.h"
+#include "io/meta_graph.h"
+#include "io/model_paths.h"
+#include "io/text_protobuf.h"
+#include "ir/graph_def.h"
+#include "ir/text_form.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/text.h"
+#include "support/wire.h"
+
+namespace graphshard {
+namespace fs = std::filesystem;
+namespace {
+
+std::string lower_case_extension(const ModelDestination& destination) {
+  std::string extension = fs::path(destination.path).extension().string();
+  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return extension;
+}
+
+std::string within_limit(std::string message) {
+  if (message.size() > kLargestMessage) {
+    fail("the output would take {}, and TensorFlow reads no protobuf file past 2 GiB",
+         format_bytes(static_cast<double>(message.size())));
+  }
+  return message;
+}
+
+void link_into_place(const fs::path& from, const fs::path& to) {
+  fs::create_directories(to.parent_path());
+  if (!fs::exists(to)) link_or_copy(from, to);
+}
+
+void link_tree(const fs::path& from, const fs::path& to) {
+  if (!fs::is_directory(from)) return;
+  fs::create_directories(to);
+  for (const auto& entry : fs::recursive_directory_iterator(from)) {
+    if (entry.is_regular_file()) link_into_place(entry, to / entry.path().lexically_relative(from));
+  }
+}
+
+void link_assets(const Model& model, const fs::path& folder) {
+  // A lone MetaGraphDef's assets are looked for beside it.
+  const fs::path home = model.folder.empty() ? model.file.parent_path() : model.folder;
+  for (const Asset& asset : model.all_assets()) {
+    const fs::path name = fs::path(asset.filename).lexically_normal();
+    if (name.empty() || name.is_absolute() || *name.begin() == "..") {
+      fail("the asset '{}' lies outside the model's assets folder", asset.filename);
+    }
+    const fs::path from = home / "assets" / name;
+    if (!fs::exists(from)) fail("the asset {} is missing", from.string());
+    (fs::is_directory(from) ? link_tree : link_into_place)(from, folder / "assets" / name);
+  }
+  if (model.folder.empty()) return;
+  for (const char* tree : {"assets", "assets.extra", "debug"})
+    link_tree(home / tree, folder / tree);
+  // Keras's record of its layers refers to the object graph.
+  if (!model.object_graph.empty() && fs::exists(home / "keras_metadata.pb")) {
+    link_into_place(home / "keras_metadata.pb", folder / "keras_metadata.pb");
+  }
+}
+
+void link_checkpoint(const fs::path& prefix, const fs::path& folder) {
+  fs::create_directories(folder / "variables");
+  if (prefix.empty()) return;
+  const std::vector<fs::path> files = checkpoint_files(prefix);
+  if (files.size() == 1 && files[0].extension() == ".index") {
+    fail("the checkpoint's data is missing: there is no {}.data-* file", prefix.string());
+  }
+  for (const fs::path& file : files) {
+    const std::string ending = file.filename().string().substr(prefix.filename().string().size());
+    link_into_place(file, folder / "variables" / ("variables" + ending));
+  }
+}
+
+void write_saved_model(const Model& model, const fs::path& folder) {
+  const std::vector<std::string> serve = {"serve"};
+  WireWriter out;
+  out.integer(1, 1).bytes(2, write_meta_graph(model, model.tags.empty() ? serve : model.tags));
+  for (const std::string_view other : model.other_meta_graphs) out.bytes(2, other);
+  fs::create_directory(folder);
+  write_file(folder / "saved_model.pb", within_limit(out.take()));
+  link_checkpoint(model.checkpoint, folder);
+  link_assets(model, folder);
+}
+
+std::string encode_single_file(const Model& model, const ModelDestination& destination) {
+  const ModelFormat format = format_of(destination);
+  if (format == ModelFormat::kGraphText) return print_text_form(*model.module);
+  if (format == ModelFormat::kMetaGraph) return within_limit(write_meta_graph(model, model.tags));
+  std::string graph_def = within_limit(write_graph_def(*model.module));
+  if (lower_case_extension(destination) == ".pb") return graph_def;
+  return graph_def_to_text_protobuf(graph_def);
+}
+
+// Whether writing at `out` would change the model.
+bool overlaps_input(const Model& model, const fs::path& out) {
+  std::vector<fs::path> inputs;
+  if (!model.checkpoint.empty()) inputs = checkpoint_files(model.checkpoint);
+  if (!model.file.empty()) inputs.push_back(model.file);
+  for (const fs::path& input : inputs) {
+    // An input that is a link lies in two places.
+    if (is_within(input, out) || is_within(fs::absolute(input).parent_path(), out)) return true;
+  }
+  // A SavedModel file under another name does not make its folder the model's.
+  const bool owns_folder =
+      !model.folder.empty() && model.file.filename().string().starts_with("saved_model.pb");
+  return owns_folder && is_within(out, model.folder);
+}
+
+}  // namespace
+
+ModelFormat format_of(const ModelDestination& destination) {
+  const std::string extension = lower_case_extension(destination);
+  if (extension == ".pb" || extension == ".pbtxt") return ModelFormat::kGraphDef;
+  if (extension == ".meta") return ModelFormat::kMetaGraph;
+  return extension == ".gs" ? ModelFormat::kGraphText : ModelFormat::kSavedModel;
+}
+
+void check_destination(const Model& model, const ModelDestination& destination) {
+  const fs::path out = destination.path;
+  if (out.empty()) fail_usage("the output's path is empty");
+  if (overlaps_input(model, out)) {
+    fail_usage("the output {} would be written over or into the input", destination.path);
+  }
+  if (!fs::exists(fs::symlink_status(out))) return;
+  if (!destination.force) fail_usage("{} exists; --force replaces it", destination.path);
+  if (is_within(fs::current_path(), out)) {
+    fail_usage("the output {} would replace the current folder", destination.path);
+  }
+}
+
+void write_model(const Model& model, const ModelDestination& destination) {
+  check_destination(model, destination);
+  StagedOutput output(destination.path);
+  if (format_of(destination) == ModelFormat::kSavedModel) {
+    write_saved_model(model, output.path());
+  } else {
+    write_file(output.path(), encode_single_file(model, destination));
+  }
+  output.commit();
+}
+
+}  // namespace graphshard

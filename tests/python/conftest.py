@@ -1,0 +1,40 @@
+"""Keeps TensorFlow on 8 virtual CPU devices and off the network, and offers the command."""
+
+import os
+import subprocess
+from pathlib import Path
+
+os.environ.update(
+    NO_GCE_CHECK="true",
+    TPU_SKIP_MDS_QUERY="1",
+    JAX_PLATFORMS="cpu",
+    CUDA_VISIBLE_DEVICES="",
+    TF_CPP_MIN_LOG_LEVEL="3",
+    GRAPHSHARD_VERIFY_EACH="1",
+)
+
+import pytest
+import tensorflow as tf
+
+ROOT = Path(__file__).resolve().parents[2]
+DEVICES = 8
+
+tf.get_logger().setLevel("ERROR")
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * DEVICES
+)
+
+
+@pytest.fixture(scope="session")
+def graphshard():
+    """graphshard("opt", model, "-o", out) runs the command and asserts its exit status."""
+    command = os.environ.get("GRAPHSHARD", ROOT / "build/release/graphshard")
+
+    def run(*arguments, status=0):
+        done = subprocess.run(
+            [command, *map(str, arguments)], capture_output=True, text=True, errors="replace"
+        )
+        assert done.returncode == status, f"exit {done.returncode}: {done.stdout}{done.stderr}"
+        return done
+
+    return run
