@@ -1,0 +1,169 @@
+#include "passes/inline.h"
+
+#include <absl/container/flat_hash_map.h>
+
+#include <algorithm>
+
+#include "ir/builder.h"
+#include "ir/call_graph.h"
+#include "ir/diagnostics.h"
+
+namespace graphshard {
+namespace {
+
+void fill_placeholders(Node& node, std::span<const Attr> given) {
+  for (size_t i = 0; i < node.attrs().size(); ++i) {
+    const Attr own = node.attrs()[i];
+    if (own.value.kind() != AttrValue::Kind::kPlaceholder) continue;
+    for (const Attr& attr : given) {
+      if (attr.key == own.value.placeholder()) node.set_attr(own.key, attr.value);
+    }
+  }
+}
+
+void rescope_names_in_attrs(Node& node, std::string_view prefix) {
+  // Two copies of one TF1 loop must not share a frame.
+  if (node.is("Enter") || node.is("RefEnter")) {
+    node.set_attr("frame_name",
+                  attr::string(fmt::format("{}/{}", prefix, node.attr("frame_name").string())));
+  }
+  // It names nodes by the names that they had in the function.
+  node.remove_attr("_class");
+}
+
+// A control edge from a Switch would be live on both of its sides.
+Node* control_source_for(Value value, Builder& builder) {
+  if (!value.node->op().ends_with("Switch") && !value.node->is("_SwitchN")) return value.node;
+  return builder.node("Identity", {value});
+}
+
+Node* make_gate(Node& call, Builder& builder) {
+  std::vector<Node*> earlier(call.controls().begin(), call.controls().end());
+  for (int i = 0; i < call.num_inputs(); ++i) {
+    earlier.push_back(control_source_for(call.input(i), builder));
+  }
+  return earlier.empty() ? nullptr : builder.after(earlier);
+}
+
+}  // namespace
+
+CopiedBody copy_body(Function& function, const Node& caller, std::span<const Value> args,
+                     std::string_view prefix, Node* gate, std::span<const Attr> attrs) {
+  if (args.size() != function.args().size()) {
+    fail_at(caller, "it passes {} argument(s) to the function '{}', which takes {}", args.size(),
+            function.name(), function.args().size());
+  }
+  Graph& graph = caller.graph();
+  const Origin* call = graph.module().arena().make(caller.origin());
+  std::vector<Value> copies(function.body().id_limit());
+  for (size_t i = 0; i < args.size(); ++i) copies[function.args()[i]->id()] = args[i];
+
+  CopiedBody body;
+  std::vector<Node*> originals = function.body().nodes();
+  std::erase_if(originals, [](Node* n) { return is_function_arg(*n) || is_function_result(*n); });
+  std::string name;
+  for (const Node* node : originals) {
+    Node* copy = graph.add_copy(*node, name.assign(prefix).append("/").append(node->name()));
+    copy->set_origin({node->origin().node, node->origin().function, call});
+    if (copy->device().empty()) copy->set_device(caller.device());
+    if (!attrs.empty()) fill_placeholders(*copy, attrs);
+    rescope_names_in_attrs(*copy, prefix);
+    copies[node->id()] = copy->output();
+    body.nodes.push_back(copy);
+  }
+  const auto copy_of = [&](Value value) {
+    const Value first = copies[value.node->id()];
+    return is_function_arg(*value.node) ? first : Value{first.node, value.index};
+  };
+  for (const Node* node : originals) {
+    Node* copy = copies[node->id()].node;
+    bool follows_a_copy = false;
+    for (const Value input : node->inputs()) {
+      copy->add_input(copy_of(input));
+      follows_a_copy |= !is_function_arg(*input.node);
+    }
+    for (const Node* control : node->controls()) {
+      if (is_function_arg(*control)) continue;
+      copy->add_control(copies[control->id()].node);
+      follows_a_copy = true;
+    }
+    if (gate != nullptr && !follows_a_copy) copy->add_control(gate);
+  }
+  for (const Node* result : function.results()) body.results.push_back(copy_of(result->input(0)));
+  for (const Node* result : function.control_results()) {
+    for (const Node* effect : result->controls()) body.effects.push_back(copies[effect->id()].node);
+  }
+  return body;
+}
+
+std::vector<Node*> inline_call(Node& call) {
+  Function& function = *called_function(call);
+  const bool by_name = call.op() == function.name();
+  const std::vector<Attr> attrs = by_name ? std::vector(call.attrs().begin(), call.attrs().end())
+                                          : call.attr("f").function().attrs;
+  Builder builder(call.graph(), call.name(), call.device());
+  Node* gate = make_gate(call, builder);
+  const std::vector<Value> args(call.inputs().begin(), call.inputs().end());
+  CopiedBody body = copy_body(function, call, args, call.name(), gate, attrs);
+  if (call.num_outputs() != static_cast<int>(body.results.size())) {
+    fail_at(call, "it expects {} result(s) of the function '{}', which gives {}",
+            call.num_outputs(), function.name(), body.results.size());
+  }
+
+  // The call turns into the node that hands the results on, so its name and its uses stay.
+  call.set_op(body.results.empty() ? "NoOp" : "IdentityN");
+  for (const Attr& attr : std::vector(call.attrs().begin(), call.attrs().end())) {
+    if (!attr.key.starts_with('_')) call.remove_attr(attr.key);
+  }
+  call.set_inputs(body.results);
+  call.clear_controls();
+  infer_attrs_from_inputs(call);
+  if (gate != nullptr) call.add_control(gate);
+  for (Node* effect : body.effects) call.add_control(effect);
+  return std::move(body.nodes);
+}
+
+size_t inlined_size(std::span<Node* const> nodes) {
+  constexpr size_t kCeiling = size_t{1} << 48;
+  absl::flat_hash_map<const Function*, size_t> sizes;
+  const auto size_of = [&](std::span<Node* const> members) {
+    size_t size = members.size();
+    for (const Node* node : members) {
+      for (const Function* callee : functions_named_by(*node)) {
+        size = std::min(size + sizes[callee], kCeiling);
+      }
+    }
+    return size;
+  };
+  for (Function* function : callees_first(nodes)) {
+    const size_t size = size_of(function->body().nodes());
+    sizes[function] = size;
+  }
+  return size_of(nodes);
+}
+
+void inline_functions(Module& module, const PassOptions& /*options*/) {
+  const std::vector<Node*> top_level = module.graph().nodes();
+  if (inlined_size(top_level) > std::max(kMostInlinedNodes, 2 * top_level.size())) {
+    fail("inlining would make more than {} nodes", kMostInlinedNodes);
+  }
+  // Callers first: a function that is only ever inlined is then never rewritten itself.
+  std::vector<Graph*> graphs = {&module.graph()};
+  absl::flat_hash_map<const Function*, bool> queued;
+  while (!graphs.empty()) {
+    std::vector<Node*> pending = graphs.back()->nodes();
+    graphs.pop_back();
+    for (size_t i = 0; i < pending.size(); ++i) {
+      Function* callee = called_function(*pending[i]);
+      if (callee != nullptr && !callee->attr("_noinline").boolean()) {
+        for (Node* copy : inline_call(*pending[i])) pending.push_back(copy);
+        continue;
+      }
+      for (Function* function : functions_named_by(*pending[i])) {
+        if (!std::exchange(queued[function], true)) graphs.push_back(&function->body());
+      }
+    }
+  }
+}
+
+}  // namespace graphshard
