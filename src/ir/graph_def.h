@@ -21,6 +21,9 @@ std::string write_graph_def(Module& module);
 // "node:output:1", or an argument's name: how a function's body names a tensor.
 std::string spell_in_function(Value value);
 
+// TensorFlow wants [a-z][a-z0-9_]* in a signature.
+std::string legal_argument_name(std::string_view name);
+
 // Makes the argument and result names of a function's signature legal and unique.
 void name_arguments(OpSignature& signature, Arena& arena);
 

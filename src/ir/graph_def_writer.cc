@@ -21,16 +21,6 @@ void copy_fields_except(std::string_view message, std::initializer_list<uint32_t
   }
 }
 
-// TensorFlow wants [a-z][a-z0-9_]* in a signature.
-std::string legal_argument_name(std::string_view name) {
-  std::string legal;
-  for (const char c : name) {
-    const auto byte = static_cast<unsigned char>(c);
-    legal += std::isalnum(byte) != 0 ? static_cast<char>(std::tolower(byte)) : '_';
-  }
-  return !legal.empty() && std::islower(legal[0]) != 0 ? legal : "v" + legal;
-}
-
 class UniqueNames {
  public:
   std::string claim(const std::string& base) {
@@ -165,6 +155,15 @@ std::string write_function(Function& function) {
 
 std::string spell_in_function(Value value) {
   return std::string(NodeWriter(value.node->graph()).spell(*value.node, value));
+}
+
+std::string legal_argument_name(std::string_view name) {
+  std::string legal;
+  for (const char c : name) {
+    const auto byte = static_cast<unsigned char>(c);
+    legal += std::isalnum(byte) != 0 ? static_cast<char>(std::tolower(byte)) : '_';
+  }
+  return !legal.empty() && std::islower(legal[0]) != 0 ? legal : "v" + legal;
 }
 
 void name_arguments(OpSignature& signature, Arena& arena) {

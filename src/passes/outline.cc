@@ -1,0 +1,189 @@
+#include "passes/outline.h"
+
+#include <absl/container/flat_hash_set.h>
+
+#include <algorithm>
+
+#include "ir/diagnostics.h"
+#include "ir/graph_def.h"
+
+namespace graphshard {
+namespace {
+
+constexpr size_t kMostIdsForEachNode = 16;
+
+// The type that an input must have; kInvalid if the op is unknown.
+DataType type_taken_by(Use use) {
+  if (use.user->signature() == nullptr) return DataType::kInvalid;
+  const std::vector<DataType> types = use.user->expected_input_types();
+  return static_cast<size_t>(use.input) < types.size() ? types[use.input] : DataType::kInvalid;
+}
+
+// A reference that is only read crosses as a value, and an unknown op's output has the type that
+// its consumer takes.
+DataType crossing_type(Use use) {
+  const Value value = use.user->input(use.input);
+  const DataType given = value.type();
+  if (given != DataType::kInvalid && !is_ref(given)) return given;
+  const DataType taken = type_taken_by(use);
+  if (is_ref(taken)) {
+    fail_at(*use.user,
+            "it takes '{}' by reference, and a reference cannot cross into or out of a function; "
+            "use resource variables",
+            value.name());
+  }
+  if (given != DataType::kInvalid) return without_ref(given);
+  if (taken == DataType::kInvalid) fail_at(*use.user, "the type of '{}' is unknown", value.name());
+  return taken;
+}
+
+std::vector<Node*> fill_body(const Subgraph& subgraph, const Boundary& boundary,
+                             Function& function) {
+  absl::flat_hash_map<Value, Node*> args;
+  args.reserve(boundary.inputs.size());
+  for (const Value input : boundary.inputs) {
+    args[input] = function.add_arg(legal_argument_name(argument_name(input)), input.type());
+  }
+  std::vector<Node*> copies = copy_subgraph(subgraph, function.body(), [&](Use use) {
+    const Value input = use.user->input(use.input);
+    Node* arg = args.at(input);
+    if (const DataType type = crossing_type(use); type != input.type()) {
+      arg->set_attr("T", attr::type(type));
+    }
+    return arg->output();
+  });
+  for (const Value output : boundary.outputs) {
+    function.add_result(legal_argument_name(result_name(output)),
+                        {copies[subgraph.position(output.node)], output.index});
+  }
+  for (const Node* effect : boundary.control_outputs) {
+    function.add_control_result(copies[subgraph.position(effect)]);
+  }
+  return copies;
+}
+
+std::vector<Use> uses_from_outside(const Subgraph& subgraph, const Boundary& boundary) {
+  absl::flat_hash_set<const Node*> seen;
+  std::vector<Use> uses;
+  const auto collect = [&](const Node* member) {
+    if (!seen.insert(member).second) return;
+    for (const Use use : member->uses()) {
+      if (!subgraph.contains(use.user)) uses.push_back(use);
+    }
+  };
+  for (const Value output : boundary.outputs) collect(output.node);
+  for (const Node* effect : boundary.control_outputs) collect(effect);
+  return uses;
+}
+
+}  // namespace
+
+Subgraph::Subgraph(std::vector<Node*> nodes) : nodes_(std::move(nodes)) {
+  if (nodes_.empty()) return;
+  const auto [first, last] = std::minmax_element(
+      nodes_.begin(), nodes_.end(), [](const Node* a, const Node* b) { return a->id() < b->id(); });
+  first_id_ = (*first)->id();
+  const size_t span = size_t{(*last)->id()} - first_id_ + 1;
+  if (span <= kMostIdsForEachNode * nodes_.size()) dense_.assign(span, -1);
+  for (size_t i = 0; i < nodes_.size(); ++i) {
+    const uint32_t id = nodes_[i]->id();
+    (dense_.empty() ? sparse_[id] : dense_[id - first_id_]) = static_cast<int>(i);
+  }
+}
+
+int Subgraph::position(const Node* node) const {
+  if (const uint32_t offset = node->id() - first_id_; !dense_.empty()) {
+    return offset < dense_.size() ? dense_[offset] : -1;
+  }
+  const auto found = sparse_.find(node->id());
+  return found == sparse_.end() ? -1 : found->second;
+}
+
+Boundary boundary_of(const Subgraph& subgraph) {
+  constexpr int kControl = -1;
+  Boundary boundary;
+  absl::flat_hash_set<Value> seen;
+  const auto is_new = [&](Value value) { return seen.insert(value).second; };
+  for (Node* member : subgraph.nodes()) {
+    for (const Value input : member->inputs()) {
+      if (!subgraph.contains(input.node) && is_new(input)) boundary.inputs.push_back(input);
+    }
+    for (Node* control : member->controls()) {
+      if (subgraph.contains(control) || !is_new({control, kControl})) continue;
+      boundary.control_inputs.push_back(control);
+    }
+    if (member->uses().empty()) boundary.control_outputs.push_back(member);
+    for (const Use use : member->uses()) {
+      if (subgraph.contains(use.user)) continue;
+      if (use.is_control()) {
+        if (is_new({member, kControl})) boundary.control_outputs.push_back(member);
+      } else if (const Value output = use.user->input(use.input); is_new(output)) {
+        boundary.outputs.push_back(output);
+      }
+    }
+  }
+  return boundary;
+}
+
+std::vector<Node*> copy_subgraph(const Subgraph& subgraph, Graph& into,
+                                 const OutsideInput& outside_input, std::string_view name_suffix) {
+  const std::vector<Node*>& nodes = subgraph.nodes();
+  std::vector<Node*> copies;
+  copies.reserve(nodes.size());
+  std::string name;
+  for (const Node* node : nodes) {
+    copies.push_back(into.add_copy(*node, name.assign(node->name()).append(name_suffix)));
+  }
+  for (size_t at = 0; at < nodes.size(); ++at) {
+    for (int i = 0; i < nodes[at]->num_inputs(); ++i) {
+      const Value input = nodes[at]->inputs()[i];
+      const int source = subgraph.position(input.node);
+      copies[at]->add_input(source < 0 ? outside_input({nodes[at], i})
+                                       : Value{copies[source], input.index});
+    }
+    for (const Node* control : nodes[at]->controls()) {
+      const int source = subgraph.position(control);
+      if (source >= 0) copies[at]->add_control(copies[source]);
+    }
+  }
+  return copies;
+}
+
+Node* outline(const Subgraph& subgraph, const Boundary& boundary, std::string_view function_name,
+              std::string_view call_name) {
+  Graph& graph = subgraph.nodes().front()->graph();
+  Function& function = *graph.module().add_function(function_name);
+  const std::vector<Node*> copies = fill_body(subgraph, boundary, function);
+  function.set_stateful(std::any_of(copies.begin(), copies.end(),
+                                    [](const Node* node) { return node->is_stateful(); }));
+
+  absl::flat_hash_map<Value, int> result_numbers;
+  for (size_t i = 0; i < boundary.outputs.size(); ++i) {
+    result_numbers[boundary.outputs[i]] = static_cast<int>(i);
+  }
+  Node* call = graph.add(call_name, function.name());
+  call->set_inputs(boundary.inputs);
+  for (Node* control : boundary.control_inputs) call->add_control(control);
+  for (const Use use : uses_from_outside(subgraph, boundary)) {
+    if (use.is_control()) {
+      use.user->add_control(call);
+      continue;
+    }
+    const int number = result_numbers.at(use.user->input(use.input));
+    function.results()[number]->set_attr("T", attr::type(crossing_type(use)));
+    use.user->set_input(use.input, call->output(number));
+  }
+  for (Node* member : subgraph.nodes()) graph.remove(member);
+  call->rename(call_name);  // A member may have had that name.
+  return call;
+}
+
+std::string argument_name(Value input) {
+  return fmt::format("{}_{}_arg", input.node->name(), input.index);
+}
+
+std::string result_name(Value output) {
+  return fmt::format("{}_{}_retval", output.node->name(), output.index);
+}
+
+}  // namespace graphshard
