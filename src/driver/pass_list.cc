@@ -4,6 +4,11 @@
 
 #include "passes/inline.h"
 #include "passes/prune.h"
+#include "tpu/build_replicate_ops.h"
+#include "tpu/encapsulate.h"
+#include "tpu/extract_head_tail.h"
+#include "tpu/extract_outside_compilation.h"
+#include "tpu/reshard_loop_variables.h"
 
 namespace graphshard {
 
@@ -13,6 +18,19 @@ std::span<const Pass> all_passes() {
        inline_functions},
       {"prune", "Remove the nodes and functions that no signature, saver or --fetch needs",
        prune_module},
+      {"encapsulate", "Turn each TPU cluster into a call of a function of its own",
+       [](Module& module, const PassOptions&) { encapsulate_clusters(module.graph()); }},
+      {"build-replicate-ops",
+       "Turn each such call, with its replicated inputs and outputs, into a _TPUReplicate",
+       [](Module& module, const PassOptions&) { build_replicate_ops(module.graph()); }},
+      {"extract-head-tail", "Move the host work at a TPU cluster's start and end out of it",
+       [](Module& module, const PassOptions&) { extract_head_tail(module.graph()); }},
+      {"extract-outside-compilation",
+       "Move all host work out of TPU clusters, joined to them by transfers",
+       [](Module& module, const PassOptions&) { extract_outside_compilation(module); }},
+      {"reshard-loop-variables",
+       "Let XLA keep variables split among replicas during a host training loop",
+       [](Module& module, const PassOptions&) { reshard_loop_variables(module); }},
   };
   return kPasses;
 }

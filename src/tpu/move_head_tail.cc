@@ -1,0 +1,227 @@
+#include "tpu/move_head_tail.h"
+
+#include <absl/container/flat_hash_map.h>
+
+#include <tuple>
+
+#include "ir/builder.h"
+#include "passes/outline.h"
+#include "tpu/marks.h"
+#include "tpu/node_order.h"
+
+namespace graphshard {
+namespace {
+
+constexpr std::string_view kHeadMark = "_xla_only_arg_or_oc_input";
+constexpr std::string_view kTailMark = "_xla_only_ret_or_oc_output";
+
+bool has_no_inputs(const Node& node) { return node.inputs().empty() && node.controls().empty(); }
+
+std::vector<Node*> find_head(Graph& body) {
+  std::vector<Node*> ends = body.nodes();
+  std::erase_if(ends, [](const Node* node) { return !node->uses().empty(); });
+  std::vector<bool> in_head(body.id_limit());
+  const auto is_early = [&](const Node* node) { return in_head[node->id()] || node->is("_Arg"); };
+  std::vector<Node*> head;
+  for (Node* node : depth_first_by_name(body, ends, Direction::kToInputs)) {
+    if (is_host_work(*node) && !node->has_attr(kReplicaInputsMark) &&
+        std::all_of(node->controls().begin(), node->controls().end(), is_early) &&
+        std::all_of(node->inputs().begin(), node->inputs().end(),
+                    [&](Value input) { return is_early(input.node); })) {
+      in_head[node->id()] = true;
+      node->set_attr(kHeadMark, attr::boolean(true));
+      head.push_back(node);
+    }
+  }
+  return head;
+}
+
+// As in TensorFlow, what `starts` do not reach is left for the transfers.
+std::vector<Node*> find_tail(Graph& body, const std::vector<Node*>& starts) {
+  std::vector<bool> in_tail(body.id_limit());
+  const auto is_late = [&](Use use) { return in_tail[use.user->id()] || use.user->is("_Retval"); };
+  std::vector<Node*> tail;
+  for (Node* node : depth_first_by_name(body, starts, Direction::kToUsers)) {
+    if (is_host_work(*node) && !node->has_attr(kReplicaInputsMark) &&
+        std::all_of(node->uses().begin(), node->uses().end(), is_late)) {
+      in_tail[node->id()] = true;
+      node->set_attr(kTailMark, attr::boolean(true));
+      tail.push_back(node);
+    }
+  }
+  return tail;
+}
+
+class EndMover {
+ public:
+  EndMover(ReplicateOp& op, Node* pivot) : op_(op), body_(op.function->body()), pivot_(pivot) {}
+
+  void run() {
+    starts_ = body_.nodes();
+    if (std::none_of(starts_.begin(), starts_.end(), [](Node* n) { return is_host_work(*n); }))
+      return;
+    std::erase_if(starts_, [](const Node* node) { return !has_no_inputs(*node); });
+    move_head();
+    std::erase_if(starts_, [](const Node* node) { return node->is_removed(); });
+    move_tail();
+  }
+
+ private:
+  // Later host work keeps a head's constant, which it would otherwise get by way of the device.
+  // Returns each copy with the name that it is to have.
+  std::vector<std::pair<Node*, std::string_view>> keep_constants(std::vector<Node*>& head) {
+    std::vector<std::pair<Node*, std::string_view>> copies;
+    for (Node* node : head) {
+      if (!node->is("Const")) continue;
+      std::vector<Use> later = uses_of(node->output());
+      const size_t all = later.size();
+      std::erase_if(
+          later, [](Use use) { return !is_host_work(*use.user) || use.user->has_attr(kHeadMark); });
+      if (later.empty()) continue;
+      Node* copy = body_.add_copy(*node, node->name());
+      for (const Use use : later) use.user->set_input(use.input, copy->output());
+      copies.emplace_back(copy, node->name());
+      starts_.push_back(copy);
+      if (later.size() == all) body_.remove(node);
+    }
+    std::erase_if(head, [](const Node* node) { return node->is_removed(); });
+    return copies;
+  }
+
+  std::vector<Node*> copy_for_replica(const Subgraph& part, std::string_view end, int replica,
+                                      const OutsideInput& outside_input) {
+    std::vector<Node*> copies = copy_subgraph(part, op_.node->graph(), outside_input,
+                                              fmt::format("_{}_oc/R{}", end, replica));
+    for (Node* copy : copies) {
+      copy->set_device("");
+      copy->set_attr("_xla_replica_id", attr::integer(replica));
+      copy->set_attr(kClusterMark, attr::string(op_.node->name()));
+      if (pivot_ != nullptr) copy->add_control(pivot_);
+    }
+    return copies;
+  }
+
+  void move_head() {
+    std::vector<Node*> found = find_head(body_);
+    const auto constants = keep_constants(found);
+    const Subgraph head(std::move(found));
+    absl::flat_hash_map<const Node*, int> positions;
+    for (int i = 0; i < std::ssize(op_.arguments); ++i) positions[op_.arguments[i].arg] = i;
+
+    std::vector<std::vector<Node*>> copies;
+    for (int replica = 0; replica < op_.replicas; ++replica) {
+      copies.push_back(copy_for_replica(head, "head", replica, [&](Use use) {
+        return op_.arguments[positions.at(use.user->input(use.input).node)].source(replica);
+      }));
+      for (Node* copy : copies.back()) op_.node->add_control(copy);
+    }
+    pass_head_values(head, copies);
+    provide_lifted_resources(head, copies);
+    for (Node* node : head.nodes()) body_.remove(node);
+    for (const auto& [constant, name] : constants) constant->rename(name);
+  }
+
+  // Every edge back into the cluster becomes a per-replica argument.
+  void pass_head_values(const Subgraph& head, const std::vector<std::vector<Node*>>& copies) {
+    const auto position = std::partition_point(
+        op_.arguments.begin(), op_.arguments.end(),
+        [](const auto& argument) { return argument.kind == ArgumentKind::kPerReplica; });
+    std::vector<ClusterArgument> added;
+    for (size_t at = 0; at < head.nodes().size(); ++at) {
+      std::vector<Use> uses(head.nodes()[at]->uses().begin(), head.nodes()[at]->uses().end());
+      std::sort(uses.begin(), uses.end(), [](Use a, Use b) {
+        return std::tuple(a.user->id(), a.input) < std::tuple(b.user->id(), b.input);
+      });
+      for (const Use use : uses) {
+        if (use.is_control() || head.contains(use.user)) continue;
+        const Value value = use.user->input(use.input);
+        const auto number = position - op_.arguments.begin() + std::ssize(added);
+        Node* arg = op_.function->add_arg(fmt::format("arg_{}", number), without_ref(value.type()));
+        use.user->set_input(use.input, arg->output());
+        added.push_back({arg, ArgumentKind::kPerReplica, {}});
+        for (const auto& of_replica : copies) {
+          added.back().sources.push_back({of_replica[at], value.index});
+        }
+      }
+    }
+    op_.arguments.insert(position, added.begin(), added.end());
+  }
+
+  // The host twins that use a lifted resource are shared by all replicas, so a placeholder stands
+  // for it there.
+  void provide_lifted_resources(const Subgraph& head,
+                                const std::vector<std::vector<Node*>>& copies) {
+    absl::flat_hash_map<const Node*, int> positions;
+    for (int i = 0; i < std::ssize(op_.arguments); ++i) positions[op_.arguments[i].arg] = i;
+    for (size_t at = 0; at < head.nodes().size(); ++at) {
+      const Node& lifted = *head.nodes()[at];
+      if (!lifted.has_attr(kLiftedSourceMark) || !lifted.is("Identity")) continue;
+      const EncodedAttr name = attr::copy(lifted.attr(kHostMark));
+      Builder(body_).named(fmt::format("placeholder_{}", lifted.name()), "Placeholder", {},
+                           {{"dtype", attr::type(DataType::kResource)},
+                            {kLiftedSourceMark, attr::boolean(true)},
+                            {kHostMark, name}});
+      std::vector<Value> sources;
+      sources.reserve(copies.size());
+      for (const auto& of_replica : copies) sources.push_back(of_replica[at]->input(0));
+      Builder(op_.node->graph())
+          .named(fmt::format("lifted_arg_input_{}", positions[lifted.input(0).node]), "IdentityN",
+                 sources, {{kReplicaInputsMark, name}});
+    }
+  }
+
+  void move_tail() {
+    const Subgraph tail(find_tail(body_, starts_));
+    const size_t old_results = op_.results.size();
+    std::vector<std::vector<Node*>> copies;
+    for (int replica = 0; replica < op_.replicas; ++replica) {
+      // `ReplicateOp::write` gives each of these edges its output.
+      copies.push_back(
+          copy_for_replica(tail, "tail", replica, [&](Use) { return op_.node->output(); }));
+      for (Node* copy : copies.back()) {
+        copy->set_attr("_xla_tail_outside_compilation", attr::boolean(true));
+        copy->add_control(op_.node);
+      }
+    }
+    return_tail_values(tail, copies);
+    for (size_t i = 0; i < old_results; ++i) {
+      const Value value = op_.results[i].result->input(0);
+      const int at = tail.position(value.node);
+      for (int replica = 0; at >= 0 && replica < op_.replicas; ++replica) {
+        for (const Use use : op_.results[i].consumers[replica]) {
+          use.user->set_input(use.input, {copies[replica][at], value.index});
+        }
+      }
+    }
+    std::erase_if(op_.results, [&](const ClusterResult& result) {
+      return tail.contains(result.result->input(0).node);
+    });
+    for (Node* node : tail.nodes()) body_.remove(node);
+  }
+
+  // Every edge into the tail becomes a result.
+  void return_tail_values(const Subgraph& tail, const std::vector<std::vector<Node*>>& copies) {
+    for (size_t at = 0; at < tail.nodes().size(); ++at) {
+      const Node& node = *tail.nodes()[at];
+      for (int i = 0; i < node.num_inputs(); ++i) {
+        if (tail.contains(node.input(i).node)) continue;
+        const std::string name = fmt::format("ret_{}", op_.results.size());
+        op_.results.push_back({op_.function->add_result(name, node.input(i)), {}});
+        for (const auto& of_replica : copies) {
+          op_.results.back().consumers.push_back({{of_replica[at], i}});
+        }
+      }
+    }
+  }
+
+  ReplicateOp& op_;
+  Graph& body_;
+  Node* pivot_;
+  std::vector<Node*> starts_;  // The nodes that had no inputs before the head moved.
+};
+
+}  // namespace
+
+void move_head_and_tail(ReplicateOp& op, Node* pivot) { EndMover(op, pivot).run(); }
+
+}  // namespace graphshard

@@ -1,0 +1,86 @@
+#include "tpu/node_order.h"
+
+#include <queue>
+
+#include "analysis/frames.h"
+#include "ir/module.h"
+#include "ir/traversal.h"
+
+namespace graphshard {
+namespace {
+
+bool is_back_edge(const Node& source, const Node& user) {
+  return source.op().ends_with("NextIteration") && flow_op(user) == FlowOp::kMerge;
+}
+
+}  // namespace
+
+std::vector<uint32_t> import_ranks(Function& function) {
+  const Graph& graph = function.body();
+  const std::vector<Node*> nodes = graph.nodes();
+  std::vector<uint32_t> ranks(graph.id_limit());
+  std::vector<int> missing(graph.id_limit());
+  for (const Node* node : nodes) {
+    if (node->is("_Arg")) continue;
+    for (const Use use : node->uses())
+      missing[use.user->id()] += is_back_edge(*node, *use.user) ? 0 : 1;
+  }
+  const auto later = [](const Node* a, const Node* b) { return a->id() > b->id(); };
+  std::priority_queue<const Node*, std::vector<const Node*>, decltype(later)> ready(later);
+  uint32_t count = 0;
+  for (const Node* node : nodes) {
+    if (missing[node->id()] == 0) ready.push(node);
+    while (!ready.empty()) {
+      const Node* next = ready.top();
+      ready.pop();
+      ranks[next->id()] = count++;
+      if (next->is("_Arg")) continue;
+      for (const Use use : next->uses()) {
+        if (is_back_edge(*next, *use.user) || --missing[use.user->id()] > 0) continue;
+        if (use.user->id() < node->id()) ready.push(use.user);  // Later ones get their turn.
+      }
+    }
+  }
+  if (count < nodes.size()) topological_order(graph);  // It names the cycle.
+  for (const Node* result : function.results()) ranks[result->id()] = count++;
+  return ranks;
+}
+
+std::vector<Node*> depth_first_by_name(const Graph& graph, const std::vector<Node*>& roots,
+                                       Direction direction) {
+  struct Step {
+    Node* node;
+    bool leaves;
+  };
+  std::vector<bool> entered(graph.id_limit());
+  std::vector<Step> stack;
+  const auto push = [&](Node* node) {
+    if (!entered[node->id()]) stack.push_back({node, false});
+  };
+  const auto sort_from = [&](size_t start) {
+    std::sort(stack.begin() + static_cast<ptrdiff_t>(start), stack.end(),
+              [](const Step& a, const Step& b) { return a.node->name() < b.node->name(); });
+  };
+  for (Node* root : roots) push(root);
+  sort_from(0);
+  std::vector<Node*> order;
+  while (!stack.empty()) {
+    const auto [node, leaves] = stack.back();
+    stack.pop_back();
+    if (leaves) order.push_back(node);
+    if (entered[node->id()]) continue;
+    entered[node->id()] = true;
+    stack.push_back({node, true});
+    const size_t start = stack.size();
+    if (direction == Direction::kToUsers) {
+      for (const Use use : node->uses()) push(use.user);
+    } else {
+      for (const Value input : node->inputs()) push(input.node);
+      for (Node* control : node->controls()) push(control);
+    }
+    sort_from(start);
+  }
+  return order;
+}
+
+}  // namespace graphshard
