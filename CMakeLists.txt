@@ -10,6 +10,15 @@ add_compile_options(-Wall -Wextra)
 # ccache can reuse a precompiled header only if it holds no timestamp.
 add_compile_options("$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
 
+# Loading shared libraries takes longer than reading most models, so the presets link the large
+# ones as archives. Debian's archives are not position-independent.
+option(GRAPHSHARD_STATIC "Link protobuf and zlib statically" OFF)
+if(GRAPHSHARD_STATIC)
+  add_link_options(-no-pie LINKER:--as-needed)
+  set(Protobuf_USE_STATIC_LIBS ON)
+  set(ZLIB_USE_STATIC_LIBS ON)
+endif()
+
 find_package(absl REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(fmt REQUIRED)
@@ -43,6 +52,21 @@ function(embed name input)
   target_sources(graphshard PRIVATE "${output}")
 endfunction()
 embed(kTensorflowOps "${CMAKE_CURRENT_SOURCE_DIR}/src/ir/tensorflow_ops.txt")
+
+set(schema "${CMAKE_CURRENT_BINARY_DIR}/model_schema.desc")
+add_custom_command(OUTPUT "${schema}" DEPENDS src/io/model_schema.proto
+  COMMAND protobuf::protoc --include_imports "--descriptor_set_out=${schema}"
+          "-I${CMAKE_CURRENT_SOURCE_DIR}/src/io" "-I${Protobuf_INCLUDE_DIR}" model_schema.proto)
+embed(kModelSchema "${schema}")
+
+# The command carries the Python package, so that `verify` works wherever it is copied.
+file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS python/graphshard/*.py)
+set(python_archive "${CMAKE_CURRENT_BINARY_DIR}/python_package.zip")
+add_custom_command(OUTPUT "${python_archive}" DEPENDS ${python_sources}
+  WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/python"
+  COMMAND ${CMAKE_COMMAND} -E tar cf "${python_archive}" --format=zip --mtime=2000-01-01
+          ${python_sources})
+embed(kPythonPackage "${python_archive}")
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cc)
 add_executable(graphshard_cli ${cli_sources})

@@ -15,10 +15,13 @@ struct OptOptions {
   // "cpu" for one CPU, "gpu" for a GPU and a CPU, or a comma-separated list of device names.
   std::string devices = "cpu";
   bool soft_placement = false;
-  // "[KEY=]TENSOR" and op names. Their nodes are kept, as are those of signatures and the saver.
+  // "[KEY=]TENSOR" and op names. They become the signature `serving_default`.
+  // Passes keep the nodes of signatures and of the saver.
   std::vector<std::string> feeds = {};
   std::vector<std::string> fetches = {};
   std::vector<std::string> targets = {};
+  // A saved function to make that signature from instead.
+  std::string function = {};
   Instrumentation instrumentation = {};
 };
 

@@ -86,7 +86,11 @@ int run_command_line(std::span<const CommandEntry> commands, int argc, char** ar
       throw UsageError(std::string("there is no command '") + argv[1] + "'" +
                        suggestion(argv[1], names));
     }
-    app.parse(argc, argv);
+    if (chosen && chosen->passed_through() != nullptr) {
+      chosen->passed_through()->assign(argv + 2, argv + argc);
+    } else {
+      app.parse(argc, argv);
+    }
     if (chosen) return chosen->run();
     std::cerr << app.help();
     return kBadCommandLine;

@@ -37,6 +37,9 @@ class Command {
   void positional(const char* name, std::string& into, const char* help);
   // A flag that runs `action` instead of the command, as --help does.
   void shortcut(const char* names, const std::function<void()>& action, const char* help);
+  // Takes every argument as it is, --help too, for another program to parse.
+  void pass_through(std::vector<std::string>& into) { passed_through_ = &into; }
+  std::vector<std::string>* passed_through() const { return passed_through_; }
 
   // `action` returns the exit status, or raises Error (status 1) or UsageError (status 2).
   void on_run(std::function<int()> action) { action_ = std::move(action); }
@@ -46,6 +49,7 @@ class Command {
   CLI::App* app_;
   std::vector<std::shared_ptr<void>> owned_;
   std::function<int()> action_;
+  std::vector<std::string>* passed_through_ = nullptr;
 };
 
 struct CommandEntry {

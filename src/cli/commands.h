@@ -19,5 +19,7 @@ void add_entry_arguments(Command& command, std::vector<std::string>& feeds,
 void add_json_argument(Command& command, bool& json);
 
 void define_opt_command(Command& command);
+void define_inspect_command(Command& command);
+void define_verify_command(Command& command);
 
 }  // namespace graphshard

@@ -6,6 +6,9 @@ int main(int argc, char** argv) {
   using namespace graphshard;
   const std::vector<CommandEntry> commands = {
       {"opt", "Run single passes on a model, or convert its format", define_opt_command},
+      {"inspect", "Show a model's signatures, variables, ops, loops and TPU clusters",
+       define_inspect_command},
+      {"verify", "Run two models in TensorFlow and compare them", define_verify_command},
   };
   return run_command_line(commands, argc, argv);
 }

@@ -31,6 +31,8 @@ void define_opt_command(Command& command) {
   command.flag("--soft-placement", options.soft_placement,
                "Move a node whose device cannot be had");
   add_entry_arguments(command, options.feeds, options.fetches, options.targets);
+  command.option("--function", "NAME", options.function,
+                 "A saved function to make the signature from");
   add_instrumentation_arguments(command, options.instrumentation);
   add_json_argument(command, arguments.json);
   command.on_run([&arguments] {

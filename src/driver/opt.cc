@@ -2,9 +2,11 @@
 
 #include "driver/guard.h"
 #include "driver/pass_list.h"
+#include "io/entry_points.h"
 #include "io/model_reader.h"
 #include "io/model_writer.h"
 #include "io/references.h"
+#include "io/saved_functions.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -33,20 +35,14 @@ std::vector<std::string> devices_for_passes(std::string_view text) {
   return devices;
 }
 
-std::vector<std::string> nodes_to_keep(const Model& model, const OptOptions& options) {
-  const Graph& graph = model.module->graph();
-  std::vector<std::string> kept = nodes_named_by(model);
-  for (const auto* list : {&options.feeds, &options.fetches, &options.targets}) {
-    for (const std::string_view given : *list) {
-      const std::string_view name = split_tensor_name(given.substr(given.find('=') + 1)).first;
-      kept.emplace_back(name);
-      if (graph.find(name) != nullptr) continue;
-      std::vector<std::string_view> names;
-      for (const Node* node : graph.nodes()) names.push_back(node->name());
-      fail("there is no node '{}'{}", name, suggestion(name, names));
-    }
-  }
-  return kept;
+void add_entry_points(Model& model, const OptOptions& options) {
+  const bool has_tensors =
+      !options.feeds.empty() || !options.fetches.empty() || !options.targets.empty();
+  if (has_tensors && !options.function.empty())
+    fail_usage("--function goes without --feed, --fetch and --target");
+  if (has_tensors)
+    add_signature_for_tensors(model, options.feeds, options.fetches, options.targets);
+  if (!options.function.empty()) add_signature_for_saved_function(model, options.function);
 }
 
 GraphSize graph_size(Module& module) { return {module.graph().size(), module.functions().size()}; }
@@ -85,11 +81,13 @@ OptSummary opt(const ModelSource& source, const ModelDestination& destination,
     manager.time("read", [&] { model = read_model(source); });
     check_destination(model, destination);
     Module& module = *model.module;
-    pass_options.kept_nodes = nodes_to_keep(model, options);
+    add_entry_points(model, options);
+    pass_options.kept_nodes = nodes_named_by(model);
     summary.before = graph_size(module);
     for (const Pass& pass : passes) {
       manager.transform(pass.name, module, [&] { pass.run(module, pass_options); });
     }
+    if (!passes.empty()) drop_dangling_references(model);
     summary.after = graph_size(module);
     manager.time("write", [&] { write_model(model, destination); });
     manager.report();

@@ -1,6 +1,67 @@
 #include "io/references.h"
 
+#include <algorithm>
+
+#include "io/object_graph.h"
+#include "support/wire.h"
+
 namespace graphshard {
+namespace {
+
+constexpr uint32_t kNodeListField = 1;
+constexpr uint32_t kBytesListField = 2;
+
+// The nodes that an item of a collection names.
+std::vector<std::string_view> names_in_item(const Collection& collection, std::string_view item) {
+  if (!bytes_field(collection.definition, kNodeListField).empty()) return {item};
+  // A VariableDef: its handle, initializer, snapshot and initial value.
+  return {bytes_field(item, 1), bytes_field(item, 2), bytes_field(item, 3), bytes_field(item, 6)};
+}
+
+bool holds_variables(const Collection& collection) {
+  return collection.key.ends_with("variables") || collection.key == "global_step";
+}
+
+void drop_dangling_items(Collection& collection, const Graph& graph) {
+  const bool of_nodes = !bytes_field(collection.definition, kNodeListField).empty();
+  if (!of_nodes && !holds_variables(collection)) return;
+  WireWriter kept;
+  for (const std::string_view item : collection.items()) {
+    const std::vector<std::string_view> names = names_in_item(collection, item);
+    const auto exists = [&](std::string_view name) {
+      return name.empty() || graph.find_tensor(name);
+    };
+    if (std::all_of(names.begin(), names.end(), exists)) kept.bytes(1, item);
+  }
+  const uint32_t field = of_nodes ? kNodeListField : kBytesListField;
+  collection.definition = kept.view().empty() ? "" : WireWriter().bytes(field, kept.view()).take();
+}
+
+bool object_graph_is_whole(const Model& model) {
+  const ObjectGraph objects(model.object_graph);
+  for (const auto& [name, captures] : objects.captures_by_function()) {
+    if (model.module->find_function(name) == nullptr) return false;
+  }
+  return std::all_of(objects.objects().begin(), objects.objects().end(),
+                     [&](const SavedObject& object) {
+                       return object.kind != SavedObject::Kind::kConstant ||
+                              model.module->graph().find(bytes_field(object.details, 1)) != nullptr;
+                     });
+}
+
+}  // namespace
+
+void drop_dangling_references(Model& model) {
+  for (Collection& collection : model.collections)
+    drop_dangling_items(collection, model.module->graph());
+  // TF1's records of conditionals, loops, queues and savers serve only to build on a graph.
+  std::erase_if(model.collections, [](const Collection& collection) {
+    const std::string& key = collection.key;
+    return collection.definition.empty() || key == "cond_context" || key == "while_context" ||
+           key == "queue_runners" || key == "savers";
+  });
+  if (!object_graph_is_whole(model)) model.object_graph = {};
+}
 
 std::vector<std::string> nodes_named_by(const Model& model) {
   std::vector<std::string> names;

@@ -11,4 +11,8 @@ namespace graphshard {
 // The top-level nodes that a loader or a caller names: signatures, the saver, the init op, assets.
 std::vector<std::string> nodes_named_by(const Model& model);
 
+// After passes: drops the collections' items, and the object graph, that name what is gone, since a
+// loader would fail on them.
+void drop_dangling_references(Model& model);
+
 }  // namespace graphshard

@@ -142,12 +142,20 @@ class WireLoader {
       if (in.field() == 2) node->op_ = in.bytes();
       if (in.field() == 3) input_names_.push_back(in.bytes());
       if (in.field() == 4) node->device_ = in.bytes();
-      if (in.field() == 5) attrs_.push_back(decode_attr_entry(in.bytes()));
+      if (in.field() == 5) add_attr(decode_attr_entry(in.bytes()));
     }
     node->attrs_.reserve(module_.arena(), attrs_.size());
     for (const Attr& attr : attrs_) node->attrs_.push_back(module_.arena(), attr);
     claim(node);
     pending_.push_back({node, input_names_.size()});
+  }
+
+  // As in any protobuf map, the last entry for a key wins.
+  void add_attr(const Attr& attr) {
+    const auto same_key = [&](const Attr& earlier) { return earlier.key == attr.key; };
+    const auto earlier = std::find_if(attrs_.begin(), attrs_.end(), same_key);
+    if (earlier == attrs_.end()) return attrs_.push_back(attr);
+    *earlier = attr;
   }
 
   void claim(Node* node) {

@@ -1,0 +1,1 @@
+"""Splits TensorFlow models across devices."""

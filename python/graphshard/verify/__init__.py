@@ -1,0 +1,1 @@
+"""`graphshard verify`: runs two models in TensorFlow and compares them."""

@@ -1,0 +1,70 @@
+// Hands over to python/graphshard/verify, which the command carries as a zip archive.
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+
+#include "cli/commands.h"
+#include "support/error.h"
+#include "support/files.h"
+
+namespace graphshard {
+
+extern const std::string_view kPythonPackage;
+
+namespace {
+
+namespace fs = std::filesystem;
+
+// The archive takes the current folder's place on the path, so no file beside a model is imported.
+constexpr const char* kStartVerify =
+    "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]\n"
+    "from graphshard.verify.cli import main; sys.exit(main(sys.argv[2], sys.argv[3:]))";
+
+std::string find_python(const fs::path& executable) {
+  // The path that was run, which may be a link in a virtual environment.
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the kernel gives the pointer as an integer.
+  const fs::path bin =
+      fs::absolute(reinterpret_cast<const char*>(getauxval(AT_EXECFN))).parent_path();
+  if (fs::exists(bin / "../pyvenv.cfg")) return bin / "python";
+  const char* named = std::getenv("GRAPHSHARD_PYTHON");
+  if (named != nullptr && *named != '\0') return named;
+  const fs::path of_checkout =
+      (executable.parent_path() / "../../.venv/bin/python").lexically_normal();
+  return fs::exists(of_checkout) ? of_checkout : "python3";
+}
+
+// A file in memory that outlives exec, and goes with the process.
+std::string expose_python_package() {
+  const int file = memfd_create("graphshard.zip", 0);
+  if (file < 0) fail("cannot hand over to Python: {}", std::strerror(errno));
+  std::string path = fmt::format("/proc/self/fd/{}", file);
+  write_file(path, kPythonPackage);
+  return path;
+}
+
+[[noreturn]] void run_verify_in_python(const std::vector<std::string>& arguments) {
+  const fs::path executable = fs::canonical("/proc/self/exe");
+  std::vector<std::string> words = {find_python(executable), "-c", kStartVerify,
+                                    expose_python_package(), executable};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  std::vector<char*> argv(words.size() + 1);
+  for (size_t i = 0; i < words.size(); ++i) argv[i] = words[i].data();
+  execvp(argv[0], argv.data());
+  fail("cannot run {}: {}; set GRAPHSHARD_PYTHON to a Python that has TensorFlow", words[0],
+       std::strerror(errno));
+}
+
+}  // namespace
+
+void define_verify_command(Command& command) {
+  auto& arguments = command.make_arguments<std::vector<std::string>>();
+  command.pass_through(arguments);
+  command.on_run([&arguments]() -> int { run_verify_in_python(arguments); });
+}
+
+}  // namespace graphshard

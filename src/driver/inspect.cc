@@ -1,0 +1,179 @@
+#include "graphshard/inspect.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <set>
+
+#include "driver/guard.h"
+#include "io/meta_graph.h"
+#include "io/model_reader.h"
+#include "io/object_graph.h"
+#include "support/text.h"
+
+namespace graphshard {
+namespace {
+
+constexpr int64_t kMostBytes = std::numeric_limits<int64_t>::max();
+
+const char* format_name(ModelFormat format) {
+  switch (format) {
+    case ModelFormat::kGraphDef:
+      return "GraphDef";
+    case ModelFormat::kMetaGraph:
+      return "MetaGraphDef";
+    case ModelFormat::kSavedModel:
+      return "SavedModel";
+    default:
+      return "text form";
+  }
+}
+
+std::string enclosing_function(const Graph& graph) {
+  return graph.function() == nullptr ? "" : std::string(graph.function()->name());
+}
+
+std::vector<Inspection::Tensor> inspect_endpoints(const std::vector<Endpoint>& endpoints) {
+  std::vector<Inspection::Tensor> tensors;
+  tensors.reserve(endpoints.size());
+  for (const Endpoint& endpoint : endpoints) {
+    tensors.push_back({endpoint.key, join(endpoint.tensors, ","), type_name(endpoint.type),
+                       endpoint.shape.to_string()});
+  }
+  return tensors;
+}
+
+Inspection::Signature find_loose_ends(const Graph& graph) {
+  Inspection::Signature ends;
+  for (Node* node : graph.nodes()) {
+    const bool is_input = node->op().starts_with("Placeholder");
+    if (node->num_outputs() == 0 ||
+        (!is_input && (!node->uses().empty() || node->num_inputs() == 0)))
+      continue;
+    const StaticShape shape = is_input ? node->attr("shape").shape() : StaticShape();
+    (is_input ? ends.inputs : ends.outputs)
+        .push_back({std::string(node->name()), node->output().name(),
+                    type_name(node->output().type()), shape.to_string()});
+  }
+  return ends;
+}
+
+void inspect_entry_points(const Model& model, Inspection& found) {
+  for (const Signature& signature : model.signatures) {
+    if (signature.key.starts_with("__saved_model_")) continue;
+    found.signatures.push_back(
+        {signature.key, inspect_endpoints(signature.inputs), inspect_endpoints(signature.outputs)});
+  }
+  const ObjectGraph objects(model.object_graph);
+  for (const size_t id : objects.saved_functions()) {
+    std::vector<std::string> traces;
+    for (const ConcreteFunction& trace : objects.traces_of(objects.objects()[id]))
+      traces.push_back(trace.call);
+    found.saved_functions.push_back({objects.path(id), std::move(traces)});
+  }
+  if (found.signatures.empty() && model.object_graph.empty()) {
+    found.loose_ends = find_loose_ends(model.module->graph());
+  }
+}
+
+void inspect_variables(const Graph& graph, Inspection& found) {
+  for (const Node* node : graph.nodes()) {
+    if (!node->is("VarHandleOp") && !node->is("VariableV2") && !node->is("Variable")) continue;
+    const std::string_view shared_name = node->attr("shared_name").string();
+    const DataType type = node->attr("dtype").type();
+    const StaticShape shape = node->attr("shape").shape();
+    int64_t bytes = 0;
+    if (__builtin_mul_overflow(std::max<int64_t>(shape.num_elements(), 0), byte_size(type), &bytes))
+      bytes = kMostBytes;
+    found.variables.push_back({std::string(shared_name.empty() ? node->name() : shared_name),
+                               type_name(type), shape.to_string(), bytes,
+                               std::string(node->device()), enclosing_function(graph)});
+  }
+}
+
+void inspect_loops(const Graph& graph, Inspection& found) {
+  std::set<std::string_view> frames;
+  for (const Node* node : graph.nodes()) {
+    if (node->is("While") || node->is("StatelessWhile")) {
+      found.loops.push_back({std::string(node->name()), "While", enclosing_function(graph)});
+    } else if (node->is("Enter") || node->is("RefEnter")) {
+      const std::string_view frame = node->attr("frame_name").string();
+      if (frames.insert(frame).second)
+        found.loops.push_back({std::string(frame), "frame", enclosing_function(graph)});
+    }
+  }
+}
+
+void inspect_tpu_clusters(const Graph& graph, Inspection& found) {
+  std::map<std::string_view, Inspection::TpuCluster> clusters;
+  for (const Node* node : graph.nodes()) {
+    std::string_view name = node->attr("_tpu_replicate").string();
+    if (name.empty()) name = node->attr("_replication_info").string();
+    if (name.empty()) continue;
+    Inspection::TpuCluster& cluster = clusters[name];
+    ++cluster.nodes;
+    cluster.host_nodes += node->has_attr("_xla_outside_compilation") ? 1 : 0;
+    if (node->has_attr("num_replicas")) cluster.replicas = node->attr("num_replicas").integer();
+  }
+  for (auto& [name, cluster] : clusters) {
+    cluster.name = name;
+    cluster.function = enclosing_function(graph);
+    found.tpu_clusters.push_back(std::move(cluster));
+  }
+}
+
+void inspect_ops(Module& module, Inspection& found) {
+  std::map<std::string_view, size_t> counts;
+  for (const Graph* graph : module.graphs()) {
+    const size_t before = found.nodes;
+    for (const Node* node : graph->nodes()) {
+      if (is_function_arg(*node) || is_function_result(*node)) continue;
+      ++counts[node->op()];
+      ++found.nodes;
+    }
+    if (Function* function = graph->function()) {
+      found.functions.push_back({std::string(function->name()), found.nodes - before,
+                                 function->args().size(), function->results().size()});
+    }
+  }
+  for (const auto& [op, count] : counts) {
+    found.ops.emplace_back(op, count);
+    if (find_tensorflow_op(op) == nullptr && module.find_function(op) == nullptr)
+      found.unknown_ops.emplace_back(op);
+  }
+  std::stable_sort(found.ops.begin(), found.ops.end(),
+                   [](const auto& a, const auto& b) { return a.second > b.second; });
+}
+
+}  // namespace
+
+int64_t Inspection::variable_bytes() const {
+  int64_t total = 0;
+  for (const Variable& variable : variables) total += std::min(variable.bytes, kMostBytes - total);
+  return total;
+}
+
+Inspection inspect(const ModelSource& source) {
+  Inspection found;
+  guard_errors(source.path, [&] {
+    const Model model = read_model(source);
+    found.file = model.file.string();
+    found.format = format_name(model.format);
+    found.producer = model.module->producer();
+    found.tags = model.tags;
+    for (const std::string_view other : model.other_meta_graphs)
+      found.other_tags.push_back(join(tags_of(other), ","));
+    found.checkpoint = model.checkpoint.string();
+    for (const Asset& asset : model.all_assets()) found.assets.push_back(asset.filename);
+    inspect_entry_points(model, found);
+    inspect_ops(*model.module, found);
+    for (const Graph* graph : model.module->graphs()) {
+      inspect_variables(*graph, found);
+      inspect_loops(*graph, found);
+      inspect_tpu_clusters(*graph, found);
+    }
+  });
+  return found;
+}
+
+}  // namespace graphshard

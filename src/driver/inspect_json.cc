@@ -1,0 +1,41 @@
+#include <nlohmann/json.hpp>
+
+#include "graphshard/inspect.h"
+
+namespace graphshard {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::Tensor, key, name, type, shape)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::Signature, key, inputs, outputs)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::SavedFunction, name, traces)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::Variable, name, type, shape, bytes, device, function)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::Function, name, nodes, arguments, results)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::Loop, name, kind, function)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::TpuCluster, name, function, nodes, replicas,
+                                   host_nodes)
+
+std::string Inspection::to_json() const {
+  nlohmann::json json;
+  json["file"] = file;
+  json["format"] = format;
+  json["producer"] = producer;
+  json["tags"] = tags;
+  json["other_tags"] = other_tags;
+  json["checkpoint"] = checkpoint;
+  json["assets"] = assets;
+  json["nodes"] = nodes;
+  json["signatures"] = signatures;
+  json["placeholders"] = loose_ends.inputs;
+  json["unread_tensors"] = loose_ends.outputs;
+  json["saved_functions"] = saved_functions;
+  json["variables"] = variables;
+  json["variable_bytes"] = variable_bytes();
+  json["ops"] = nlohmann::json::object();
+  for (const auto& [op, count] : ops) json["ops"][op] = count;
+  json["unknown_ops"] = unknown_ops;
+  json["functions"] = functions;
+  json["loops"] = loops;
+  json["tpu_clusters"] = tpu_clusters;
+  return json.dump(2, ' ', true, nlohmann::json::error_handler_t::replace);
+}
+
+}  // namespace graphshard

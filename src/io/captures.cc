@@ -1,0 +1,141 @@
+// The object graph does not name a variable's or a table's node. The top level's calls, the saver
+// and, last, the resource's own name give it away.
+#include "io/captures.h"
+
+#include <map>
+
+#include "ir/builder.h"
+#include "ir/call_graph.h"
+#include "support/error.h"
+#include "support/wire.h"
+
+namespace graphshard {
+namespace {
+
+Value behind_identities(Value value) {
+  // The count stops a cycle.
+  for (size_t left = value.node->graph().size(); value.node->is("Identity") && left > 0; --left) {
+    value = value.node->input(0);
+  }
+  return value;
+}
+
+// The key that a RestoreV2 reads `value` from; empty if none does.
+std::string_view restored_key(Value value, std::map<Node*, std::vector<std::string_view>>& keys) {
+  const Value source = behind_identities(value);
+  if (!source.node->is("RestoreV2")) return {};
+  const auto [entry, is_new] = keys.try_emplace(source.node);
+  const TensorView names = behind_identities(source.node->input(1)).node->attr("value").tensor();
+  if (is_new && names.shape().num_elements() == source.node->num_outputs())
+    entry->second = names.strings();
+  return static_cast<size_t>(source.index) < entry->second.size() ? entry->second[source.index]
+                                                                  : "";
+}
+
+class CaptureFinder {
+ public:
+  CaptureFinder(Model& model, const ObjectGraph& objects)
+      : model_(model), objects_(objects), graph_(model.module->graph()) {
+    const auto captures = objects.captures_by_function();
+    for (Node* node : graph_.nodes()) {
+      Function* callee = called_function(*node);
+      if (callee == nullptr || callee->args().size() != node->inputs().size()) continue;
+      if (const auto known = captures.find(callee->name()); known != captures.end()) {
+        learn_from_call(*node, known->second);
+      }
+      if (model.saver && node->name() == split_tensor_name(model.saver->restore_op).first) {
+        learn_from_restore(*node, *callee);
+      }
+    }
+  }
+
+  Value find(size_t id) {
+    const SavedObject& object = objects_.objects()[id];
+    if (object.kind == SavedObject::Kind::kConstant)
+      return graph_.find_tensor(bytes_field(object.details, 1));
+    if (object.kind == SavedObject::Kind::kAsset) return asset_path(object);
+    if (const auto passed = by_object_.find(id); passed != by_object_.end()) return passed->second;
+    const auto restored = by_checkpoint_path_.find(objects_.checkpoint_path(id));
+    if (restored != by_checkpoint_path_.end()) return restored->second;
+    return object.kind == SavedObject::Kind::kResource ? resource_like_its_creator(object)
+                                                       : Value();
+  }
+
+ private:
+  void learn_from_call(const Node& call, const std::vector<size_t>& captures) {
+    if (captures.size() > call.inputs().size()) return;
+    const std::span<const Value> captured = call.inputs().last(captures.size());
+    for (size_t i = 0; i < captures.size(); ++i) by_object_[captures[i]] = captured[i];
+  }
+
+  void learn_from_restore(const Node& call, Function& restore) {
+    std::map<Node*, std::vector<std::string_view>> keys;
+    for (int i = 0; i < call.num_inputs(); ++i) {
+      if (call.input(i).type() != DataType::kResource) continue;
+      for (const Use use : restore.args()[i]->uses()) {
+        if (use.input != 0 || use.user->num_inputs() < 2) continue;
+        const std::string_view key = restored_key(use.user->input(1), keys);
+        if (key.empty()) continue;
+        by_checkpoint_path_[std::string(key.substr(0, key.rfind("/.ATTRIBUTES/")))] = call.input(i);
+      }
+    }
+  }
+
+  // The loader feeds an asset's path once, and the init op keeps it in a variable.
+  Value asset_path(const SavedObject& object) {
+    const auto index = static_cast<size_t>(integer_field(object.details, 1));
+    if (index >= model_.assets.size()) return {};
+    const Value fed = graph_.find_tensor(model_.assets[index].tensor);
+    if (!fed) return {};
+    for (const Use use : uses_of(fed)) {
+      if (!use.user->is("AssignVariableOp")) continue;
+      return Builder(graph_, "asset")
+          .op("ReadVariableOp", {use.user->input(0)}, {{"dtype", attr::type(DataType::kString)}});
+    }
+    return fed;
+  }
+
+  // The one top-level node with the op and the shared name of the node in `_create_resource`.
+  Value resource_like_its_creator(const SavedObject& object) {
+    std::vector<Node*> matches;
+    for (const auto& [name, child] : object.children) {
+      if (name != "_create_resource") continue;
+      for (const ConcreteFunction& trace : objects_.traces_of(objects_.objects()[child])) {
+        Function* creator = model_.module->find_function(trace.name);
+        if (creator == nullptr || creator->results().empty()) continue;
+        const Node& made = *behind_identities(creator->results()[0]->input(0)).node;
+        for (Node* node : graph_.nodes()) {
+          if (node->is(made.op()) &&
+              node->attr("shared_name").string() == made.attr("shared_name").string()) {
+            matches.push_back(node);
+          }
+        }
+      }
+    }
+    return matches.size() == 1 ? matches[0]->output() : Value();
+  }
+
+  Model& model_;
+  const ObjectGraph& objects_;
+  Graph& graph_;
+  std::map<size_t, Value> by_object_;
+  std::map<std::string, Value> by_checkpoint_path_;
+};
+
+}  // namespace
+
+std::vector<Value> captured_values(Model& model, const ObjectGraph& objects,
+                                   const ConcreteFunction& trace) {
+  CaptureFinder finder(model, objects);
+  std::vector<Value> values;
+  for (const size_t id : trace.captures) {
+    values.push_back(finder.find(id));
+    if (!values.back()) {
+      fail("the function '{}' captures '{}', for which the graph has no node", trace.name,
+           objects.path(id));
+    }
+  }
+  return values;
+}
+
+}  // namespace graphshard
