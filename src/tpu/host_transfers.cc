@@ -107,20 +107,22 @@ class HostWorkMover {
     std::vector<std::tuple<Place, Payload*, Value>> edges;
     for (Node* member : members_.nodes()) {
       HostGroup& group = groups_.at(group_of(*member));
-      const bool is_late =
-          std::any_of(member->inputs().begin(), member->inputs().end(), [&](Value in) {
-            return members_.contains(in.node) && group_of(*in.node) != group_of(*member);
-          });
-      const auto add = [&](Payload& payload, Use use) {
-        const int64_t turn = is_late ? int64_t{ranks[member->id()]} : -1;
-        edges.emplace_back(Place(turn, ranks[use.user->id()], use.input), &payload,
-                           use.user->input(use.input));
+      const auto is_from_other_group = [&](Value input) {
+        return members_.contains(input.node) && group_of(*input.node) != group_of(*member);
       };
-      for (int i = 0; i < member->num_inputs(); ++i) {
-        if (!members_.contains(member->input(i).node)) add(group.to_host, {member, i});
+      const uint32_t rank = ranks[member->id()];
+      const bool is_late =
+          std::any_of(member->inputs().begin(), member->inputs().end(), is_from_other_group);
+      const int64_t turn = is_late ? int64_t{rank} : -1;
+      int count = 0;
+      for (const int i : input_order(*member, is_from_other_group)) {
+        if (members_.contains(member->input(i).node)) continue;
+        edges.emplace_back(Place(turn, rank, count++), &group.to_host, member->input(i));
       }
       for (const Use use : member->uses()) {
-        if (!use.is_control() && !members_.contains(use.user)) add(group.to_device, use);
+        if (use.is_control() || members_.contains(use.user)) continue;
+        edges.emplace_back(Place(turn, ranks[use.user->id()], use.input), &group.to_device,
+                           use.user->input(use.input));
       }
     }
     std::sort(edges.begin(), edges.end(),

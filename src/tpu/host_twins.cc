@@ -1,6 +1,7 @@
 #include "tpu/host_twins.h"
 
 #include "tpu/marks.h"
+#include "tpu/node_order.h"
 
 namespace graphshard {
 namespace {
@@ -20,8 +21,19 @@ Node* send_predicate(const std::string& name, const std::string& channel, Value 
                         {kTokenInputs, attr::strings({std::string(kFirstToken)})}});
 }
 
+// In TensorFlow's order: from the function's end, first by way of what needs a received tensor.
 std::vector<Node*> lifted_placeholders(Function& function) {
-  std::vector<Node*> nodes = function.body().nodes();
+  const Graph& body = function.body();
+  const auto older = [](const Node* a, const Node* b) { return a->id() < b->id(); };
+  std::vector<bool> is_late(body.id_limit());
+  for (const Node* node :
+       depth_first(body, {function.args().front()}, Direction::kToUsers, older)) {
+    is_late[node->id()] = true;
+  }
+  std::vector<Node*> nodes =
+      depth_first(body, ends_of(body), Direction::kToInputs, [&](const Node* a, const Node* b) {
+        return is_late[a->id()] == is_late[b->id()] ? older(a, b) : is_late[b->id()];
+      });
   std::erase_if(nodes, [](const Node* node) { return !node->has_attr(kLiftedUseMark); });
   return nodes;
 }

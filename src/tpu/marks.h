@@ -26,9 +26,10 @@ inline constexpr std::string_view kInferredShapes = "_xla_inferred_shapes";
 
 inline bool is_host_work(const Node& node) { return node.has_attr(kHostMark); }
 
+inline bool name_is_less(const Node* a, const Node* b) { return a->name() < b->name(); }
+
 inline void sort_by_name(std::vector<Node*>& nodes) {
-  std::sort(nodes.begin(), nodes.end(),
-            [](const Node* a, const Node* b) { return a->name() < b->name(); });
+  std::sort(nodes.begin(), nodes.end(), name_is_less);
 }
 
 // Writes the op's defaults into the node, for when its attrs outlive the op.

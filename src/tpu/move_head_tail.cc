@@ -18,12 +18,10 @@ constexpr std::string_view kTailMark = "_xla_only_ret_or_oc_output";
 bool has_no_inputs(const Node& node) { return node.inputs().empty() && node.controls().empty(); }
 
 std::vector<Node*> find_head(Graph& body) {
-  std::vector<Node*> ends = body.nodes();
-  std::erase_if(ends, [](const Node* node) { return !node->uses().empty(); });
   std::vector<bool> in_head(body.id_limit());
   const auto is_early = [&](const Node* node) { return in_head[node->id()] || node->is("_Arg"); };
   std::vector<Node*> head;
-  for (Node* node : depth_first_by_name(body, ends, Direction::kToInputs)) {
+  for (Node* node : depth_first(body, ends_of(body), Direction::kToInputs, name_is_less)) {
     if (is_host_work(*node) && !node->has_attr(kReplicaInputsMark) &&
         std::all_of(node->controls().begin(), node->controls().end(), is_early) &&
         std::all_of(node->inputs().begin(), node->inputs().end(),
@@ -41,7 +39,7 @@ std::vector<Node*> find_tail(Graph& body, const std::vector<Node*>& starts) {
   std::vector<bool> in_tail(body.id_limit());
   const auto is_late = [&](Use use) { return in_tail[use.user->id()] || use.user->is("_Retval"); };
   std::vector<Node*> tail;
-  for (Node* node : depth_first_by_name(body, starts, Direction::kToUsers)) {
+  for (Node* node : depth_first(body, starts, Direction::kToUsers, name_is_less)) {
     if (is_host_work(*node) && !node->has_attr(kReplicaInputsMark) &&
         std::all_of(node->uses().begin(), node->uses().end(), is_late)) {
       in_tail[node->id()] = true;
@@ -67,6 +65,13 @@ class EndMover {
   }
 
  private:
+  absl::flat_hash_map<const Node*, int> argument_positions() const {
+    absl::flat_hash_map<const Node*, int> positions;
+    positions.reserve(op_.arguments.size());
+    for (int i = 0; i < std::ssize(op_.arguments); ++i) positions[op_.arguments[i].arg] = i;
+    return positions;
+  }
+
   // Later host work keeps a head's constant, which it would otherwise get by way of the device.
   // Returns each copy with the name that it is to have.
   std::vector<std::pair<Node*, std::string_view>> keep_constants(std::vector<Node*>& head) {
@@ -105,8 +110,7 @@ class EndMover {
     std::vector<Node*> found = find_head(body_);
     const auto constants = keep_constants(found);
     const Subgraph head(std::move(found));
-    absl::flat_hash_map<const Node*, int> positions;
-    for (int i = 0; i < std::ssize(op_.arguments); ++i) positions[op_.arguments[i].arg] = i;
+    const auto positions = argument_positions();
 
     std::vector<std::vector<Node*>> copies;
     for (int replica = 0; replica < op_.replicas; ++replica) {
@@ -151,8 +155,7 @@ class EndMover {
   // for it there.
   void provide_lifted_resources(const Subgraph& head,
                                 const std::vector<std::vector<Node*>>& copies) {
-    absl::flat_hash_map<const Node*, int> positions;
-    for (int i = 0; i < std::ssize(op_.arguments); ++i) positions[op_.arguments[i].arg] = i;
+    auto positions = argument_positions();
     for (size_t at = 0; at < head.nodes().size(); ++at) {
       const Node& lifted = *head.nodes()[at];
       if (!lifted.has_attr(kLiftedSourceMark) || !lifted.is("Identity")) continue;
@@ -201,9 +204,16 @@ class EndMover {
 
   // Every edge into the tail becomes a result.
   void return_tail_values(const Subgraph& tail, const std::vector<std::vector<Node*>>& copies) {
+    const auto positions = argument_positions();
+    const auto was_rewired = [&](Value input) {
+      const auto found = positions.find(input.node);
+      return found == positions.end()
+                 ? input.node->has_attr(kHeadMark)
+                 : op_.arguments[found->second].kind == ArgumentKind::kPerReplica;
+    };
     for (size_t at = 0; at < tail.nodes().size(); ++at) {
       const Node& node = *tail.nodes()[at];
-      for (int i = 0; i < node.num_inputs(); ++i) {
+      for (const int i : input_order(node, was_rewired)) {
         if (tail.contains(node.input(i).node)) continue;
         const std::string name = fmt::format("ret_{}", op_.results.size());
         op_.results.push_back({op_.function->add_result(name, node.input(i)), {}});

@@ -1,5 +1,6 @@
 #include "tpu/node_order.h"
 
+#include <numeric>
 #include <queue>
 
 #include "analysis/frames.h"
@@ -46,8 +47,8 @@ std::vector<uint32_t> import_ranks(Function& function) {
   return ranks;
 }
 
-std::vector<Node*> depth_first_by_name(const Graph& graph, const std::vector<Node*>& roots,
-                                       Direction direction) {
+std::vector<Node*> depth_first(const Graph& graph, const std::vector<Node*>& roots,
+                               Direction direction, const NodeOrder& less) {
   struct Step {
     Node* node;
     bool leaves;
@@ -59,7 +60,7 @@ std::vector<Node*> depth_first_by_name(const Graph& graph, const std::vector<Nod
   };
   const auto sort_from = [&](size_t start) {
     std::sort(stack.begin() + static_cast<ptrdiff_t>(start), stack.end(),
-              [](const Step& a, const Step& b) { return a.node->name() < b.node->name(); });
+              [&](const Step& a, const Step& b) { return less(a.node, b.node); });
   };
   for (Node* root : roots) push(root);
   sort_from(0);
@@ -80,6 +81,22 @@ std::vector<Node*> depth_first_by_name(const Graph& graph, const std::vector<Nod
     }
     sort_from(start);
   }
+  return order;
+}
+
+std::vector<Node*> ends_of(const Graph& graph) {
+  std::vector<Node*> ends = graph.nodes();
+  std::erase_if(ends, [](const Node* node) { return !node->uses().empty(); });
+  return ends;
+}
+
+std::vector<int> input_order(const Node& node, const std::function<bool(Value)>& was_replaced) {
+  std::vector<int> order(node.inputs().size() + node.controls().size());
+  std::iota(order.begin(), order.end(), 0);
+  for (int i = 0; i < node.num_inputs(); ++i) {
+    if (was_replaced(node.input(i))) std::swap(order[i], order.back());
+  }
+  std::erase_if(order, [&](int i) { return i >= node.num_inputs(); });
   return order;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "ir/graph.h"
@@ -15,8 +16,17 @@ std::vector<uint32_t> import_ranks(Function& function);
 
 enum class Direction : uint8_t { kToInputs, kToUsers };
 
-// What `roots` reach, each node after those that it leads to. The greatest name is followed first.
-std::vector<Node*> depth_first_by_name(const Graph& graph, const std::vector<Node*>& roots,
-                                       Direction direction);
+using NodeOrder = std::function<bool(const Node*, const Node*)>;
+
+// What `roots` reach, each node after those that it leads to. The greatest node is followed first.
+std::vector<Node*> depth_first(const Graph& graph, const std::vector<Node*>& roots,
+                               Direction direction, const NodeOrder& less);
+
+// The nodes that nothing uses.
+std::vector<Node*> ends_of(const Graph& graph);
+
+// The numbers of a node's inputs, as TensorFlow lists its edges once it has replaced some of them:
+// each of those trades places with the last edge.
+std::vector<int> input_order(const Node& node, const std::function<bool(Value)>& was_replaced);
 
 }  // namespace graphshard
