@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -53,6 +54,20 @@ struct Inspection {
     int64_t replicas = 0;   // 0 where no metadata says.
     size_t host_nodes = 0;  // Marked for outside compilation.
   };
+  // The innermost TF1 loop around a TPUCompile node.
+  struct HostLoop {
+    struct Argument {
+      std::string enter;
+      std::string exit;  // Empty for a value that the loop does not return.
+    };
+    std::string compile;
+    std::string name;
+    std::string condition;
+    std::string function;
+    std::map<std::string, std::string> function_attrs;  // Values are in the `.gs` text form.
+    std::vector<Argument> arguments;
+    std::vector<std::string> members;
+  };
 
   std::string file;
   std::string format;
@@ -72,6 +87,7 @@ struct Inspection {
   std::vector<Function> functions;
   std::vector<Loop> loops;
   std::vector<TpuCluster> tpu_clusters;
+  std::vector<HostLoop> host_loops;
 
   int64_t variable_bytes() const;
   // Long lists are cut short; the JSON has everything.

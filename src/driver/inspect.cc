@@ -9,7 +9,9 @@
 #include "io/meta_graph.h"
 #include "io/model_reader.h"
 #include "io/object_graph.h"
+#include "ir/text_values.h"
 #include "support/text.h"
+#include "tpu/host_loops.h"
 
 namespace graphshard {
 namespace {
@@ -122,6 +124,25 @@ void inspect_tpu_clusters(const Graph& graph, Inspection& found) {
   }
 }
 
+void inspect_host_loops(Module& module, Inspection& found) {
+  for (const HostLoop& loop : find_host_loops(module)) {
+    Inspection::HostLoop& shown = found.host_loops.emplace_back();
+    shown.compile = loop.compile->name();
+    shown.name = loop.frame->name;
+    shown.condition = loop.frame->loop_cond->name();
+    shown.function = enclosing_function(loop.compile->graph());
+    for (const Attr& attr : loop.function_attrs) {
+      shown.function_attrs[std::string(attr.key)] = print_attr_value(attr.value);
+    }
+    for (const auto& [enter, exit] : loop.arguments()) {
+      shown.arguments.push_back(
+          {std::string(enter->name()), std::string(exit == nullptr ? "" : exit->name())});
+    }
+    for (const Node* member : loop.frame->members) shown.members.emplace_back(member->name());
+    std::sort(shown.members.begin(), shown.members.end());
+  }
+}
+
 void inspect_ops(Module& module, Inspection& found) {
   std::map<std::string_view, size_t> counts;
   for (const Graph* graph : module.graphs()) {
@@ -172,6 +193,7 @@ Inspection inspect(const ModelSource& source) {
       inspect_loops(*graph, found);
       inspect_tpu_clusters(*graph, found);
     }
+    inspect_host_loops(*model.module, found);
   });
   return found;
 }

@@ -12,6 +12,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::Function, name, nodes, arguments,
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::Loop, name, kind, function)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::TpuCluster, name, function, nodes, replicas,
                                    host_nodes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::HostLoop::Argument, enter, exit)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Inspection::HostLoop, compile, name, condition, function,
+                                   function_attrs, arguments, members)
 
 std::string Inspection::to_json() const {
   nlohmann::json json;
@@ -35,6 +38,7 @@ std::string Inspection::to_json() const {
   json["functions"] = functions;
   json["loops"] = loops;
   json["tpu_clusters"] = tpu_clusters;
+  json["host_loops"] = host_loops;
   return json.dump(2, ' ', true, nlohmann::json::error_handler_t::replace);
 }
 

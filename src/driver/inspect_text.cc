@@ -74,6 +74,14 @@ std::string cluster_line(const Inspection::TpuCluster& cluster) {
                      cluster.replicas);
 }
 
+std::string host_loop_lines(const Inspection::HostLoop& loop) {
+  std::string text = loop.name + suffix("in", loop.function);
+  for (const auto& [key, value] : loop.function_attrs) text += fmt::format(" {}={}", key, value);
+  text += fmt::format(": {} nodes, {} argument(s)\n    compile    {}\n    condition  {}",
+                      loop.members.size(), loop.arguments.size(), loop.compile, loop.condition);
+  return text;
+}
+
 }  // namespace
 
 std::string Inspection::to_text() const {
@@ -94,6 +102,7 @@ std::string Inspection::to_text() const {
   text += section("Functions", functions, function_line);
   text += section("Loops", loops, loop_line);
   text += section("TPU clusters", tpu_clusters, cluster_line);
+  text += section("Host training loops", host_loops, host_loop_lines);
   return printable(text);
 }
 
