@@ -43,6 +43,8 @@ void add_entry_points(Model& model, const OptOptions& options) {
   if (has_tensors)
     add_signature_for_tensors(model, options.feeds, options.fetches, options.targets);
   if (!options.function.empty()) add_signature_for_saved_function(model, options.function);
+  // With it, tf.saved_model.load would offer the old signatures.
+  if (has_tensors || !options.function.empty()) model.object_graph = {};
 }
 
 GraphSize graph_size(Module& module) { return {module.graph().size(), module.functions().size()}; }

@@ -58,7 +58,12 @@ ModelFormat format_of_binary(std::string_view bytes) {
   refuse_other_binary_formats(bytes);
   if (begins_with_node(bytes)) return ModelFormat::kGraphDef;
   const std::string_view second = first_field(bytes, 2);
-  if (begins_with_node(second)) return ModelFormat::kMetaGraph;
+  // A graph may have functions alone; but a node has a name, where a MetaInfoDef seldom has a
+  // version.
+  const bool begins_with_meta_info =
+      bytes.starts_with('\n') && first_field(first_field(bytes, 1), 1).empty();
+  if (begins_with_node(second) || (begins_with_meta_info && !second.empty()))
+    return ModelFormat::kMetaGraph;
   const bool has_schema_version = bytes.starts_with('\x08');
   return has_schema_version || begins_with_node(first_field(second, 2)) ? ModelFormat::kSavedModel
                                                                         : ModelFormat::kGraphDef;

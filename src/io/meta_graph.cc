@@ -143,6 +143,16 @@ void read_meta_info(std::string_view meta_info, Model& model) {
   }
 }
 
+// Without an object graph, tf.saved_model.load takes the init op's signature for one that callers
+// use, and fails if it needs an asset's placeholder. Every loader also looks in a collection.
+bool needs_init_op_in_collection(const Model& model) {
+  if (!model.object_graph.empty() || model.find_signature(kInitSignature) == nullptr) return false;
+  return std::any_of(model.assets.begin(), model.assets.end(), [&](const Asset& asset) {
+    const Value path = model.module->graph().find_tensor(asset.tensor);
+    return path && path.node->is("Placeholder");
+  });
+}
+
 }  // namespace
 
 Asset decode_asset(std::string_view asset_file_def) {
@@ -191,7 +201,13 @@ std::string write_meta_graph(const Model& model, const std::vector<std::string>&
   for (const Collection& collection : model.collections) {
     out.entry(kCollections, collection.key, collection.definition);
   }
+  const bool moves_init_op = needs_init_op_in_collection(model);
+  if (moves_init_op) {
+    const Collection init = Collection::of_nodes("saved_model_main_op", {model.init_op()});
+    out.entry(kCollections, init.key, init.definition);
+  }
   for (const Signature& signature : model.signatures) {
+    if (moves_init_op && signature.key == kInitSignature) continue;
     out.entry(kSignatures, signature.key, encode_signature(signature));
   }
   for (const Asset& asset : model.assets) {

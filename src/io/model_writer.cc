@@ -34,35 +34,45 @@ std::string within_limit(std::string message) {
 
 void link_into_place(const fs::path& from, const fs::path& to) {
   fs::create_directories(to.parent_path());
-  if (!fs::exists(to)) link_or_copy(from, to);
+  link_or_copy(from, to);
+}
+
+// A symbolic link stays one, so that a model cannot have someone's own files packed with it.
+void link_asset(const fs::path& from, const fs::path& to) {
+  if (!fs::is_symlink(from)) return link_into_place(from, to);
+  fs::create_directories(to.parent_path());
+  fs::create_symlink(fs::weakly_canonical(from), to);
 }
 
 void link_tree(const fs::path& from, const fs::path& to) {
   if (!fs::is_directory(from)) return;
+  if (fs::is_symlink(from)) return link_asset(from, to);
   fs::create_directories(to);
   for (const auto& entry : fs::recursive_directory_iterator(from)) {
-    if (entry.is_regular_file()) link_into_place(entry, to / entry.path().lexically_relative(from));
+    if (entry.is_symlink() || entry.is_regular_file()) {
+      link_asset(entry, to / entry.path().lexically_relative(from));
+    }
   }
 }
 
 void link_assets(const Model& model, const fs::path& folder) {
   // A lone MetaGraphDef's assets are looked for beside it.
   const fs::path home = model.folder.empty() ? model.file.parent_path() : model.folder;
-  for (const Asset& asset : model.all_assets()) {
+  const std::vector<Asset> assets = model.all_assets();
+  for (const Asset& asset : assets) {
     const fs::path name = fs::path(asset.filename).lexically_normal();
     if (name.empty() || name.is_absolute() || *name.begin() == "..") {
       fail("the asset '{}' lies outside the model's assets folder", asset.filename);
     }
-    const fs::path from = home / "assets" / name;
-    if (!fs::exists(from)) fail("the asset {} is missing", from.string());
-    (fs::is_directory(from) ? link_tree : link_into_place)(from, folder / "assets" / name);
+    if (!fs::exists(home / "assets" / name))
+      fail("the asset {} is missing", (home / "assets" / name).string());
   }
-  if (model.folder.empty()) return;
+  if (model.folder.empty() && assets.empty()) return;
   for (const char* tree : {"assets", "assets.extra", "debug"})
     link_tree(home / tree, folder / tree);
   // Keras's record of its layers refers to the object graph.
   if (!model.object_graph.empty() && fs::exists(home / "keras_metadata.pb")) {
-    link_into_place(home / "keras_metadata.pb", folder / "keras_metadata.pb");
+    link_asset(home / "keras_metadata.pb", folder / "keras_metadata.pb");
   }
 }
 

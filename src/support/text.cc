@@ -102,7 +102,9 @@ std::string suggestion(std::string_view wanted, std::span<const std::string_view
   const std::string anywhere = fmt::format("*{}*", wanted);
   for (const std::string_view name : candidates) {
     const std::string_view start = name.substr(0, kLongestCompared);
-    ranked.emplace_back(std::min(distance(wanted, start), distance(anywhere, start) + 1), name);
+    // A match of part of a name costs a little more than one edit.
+    ranked.emplace_back(std::min(2 * distance(wanted, start), 2 * distance(anywhere, start) + 3),
+                        name);
   }
   std::sort(ranked.begin(), ranked.end());
   ranked.erase(std::unique(ranked.begin(), ranked.end()), ranked.end());

@@ -17,6 +17,7 @@ import pytest
 import tensorflow as tf
 
 ROOT = Path(__file__).resolve().parents[2]
+COMMAND = Path(os.environ.get("GRAPHSHARD", ROOT / "build/release/graphshard")).absolute()
 DEVICES = 8
 
 tf.get_logger().setLevel("ERROR")
@@ -28,11 +29,10 @@ tf.config.set_logical_device_configuration(
 @pytest.fixture(scope="session")
 def graphshard():
     """graphshard("opt", model, "-o", out) runs the command and asserts its exit status."""
-    command = os.environ.get("GRAPHSHARD", ROOT / "build/release/graphshard")
 
     def run(*arguments, status=0):
         done = subprocess.run(
-            [command, *map(str, arguments)], capture_output=True, text=True, errors="replace"
+            [COMMAND, *map(str, arguments)], capture_output=True, text=True, errors="replace"
         )
         assert done.returncode == status, f"exit {done.returncode}: {done.stdout}{done.stderr}"
         return done

@@ -1,0 +1,155 @@
+"""./dev bench [NAME...]: the speed targets, each a ratio to a peer measured in the same run.
+
+compile    shard a 24-layer transformer, file to file, against Shardy's and XLA's passes
+start      shard, load and first step of 12 layers, against DTensor's first call
+step       one step on 2 devices, against the unsharded model
+rewrites   passes on 100,000 nodes, file to file, against tf.import_graph_def
+
+Exits 1 if a target is missed.
+"""
+
+import dataclasses
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+COMMAND = os.environ.get("GRAPHSHARD", str(Path(sys.executable).with_name("graphshard")))
+MESH = ["--mesh", "data=2,model=4"]
+RUNS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    text: str
+    holds: bool
+
+
+def in_process(module: str, task: str, *arguments: object, **variables: str) -> tuple[Any, str]:
+    """Calls a function in a new Python, and returns its result and its log.
+
+    This process never imports a framework: a child's peak memory starts from its parent's.
+    """
+    call = f"from bench.{module} import {task} as f; import json, sys; "
+    call += "print(json.dumps(f(*json.loads(sys.argv[1]))))"
+    command = [sys.executable, "-c", call, json.dumps(arguments, default=str)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    if done.returncode != 0:
+        sys.exit(f"{module}.{task} failed:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1]), done.stderr
+
+
+def graphshard(*arguments: object, runs: int = 1) -> tuple[float, float]:
+    """The median seconds, and the peak megabytes, of the command."""
+    seconds, megabytes = [], []
+    for _ in range(runs):
+        start = time.perf_counter()
+        child = subprocess.Popen(
+            [COMMAND, *map(str, arguments), "--force"], stdout=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds.append(time.perf_counter() - start)
+        megabytes.append(usage.ru_maxrss / 1024)
+        if status != 0:
+            sys.exit(f"graphshard {arguments[0]} failed")
+    return statistics.median(seconds), max(megabytes)
+
+
+def speed_up(what: str, ours: float, theirs: float, peer: str, target: int) -> Figure:
+    times = f"{ours:.3f} s against {theirs:.2f} s for {peer}"
+    return Figure(
+        f"{what}: {theirs / ours:.1f}x, {times} (target {target}x)", theirs >= target * ours
+    )
+
+
+def compile_time(scratch: Path) -> list[Figure]:
+    sizes, model = {"layers": 24}, scratch / "model"
+    layouts, _ = in_process("tensorflow_tasks", "export", sizes, model)
+    ours, memory = graphshard("shard", model, "-o", scratch / "out", *MESH, *layouts, runs=RUNS)
+    logging = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "hlo_pass_pipeline=1"}
+    _, log = in_process("jax_peer", "compile_step", sizes, 2, 4, **logging)
+    passes = re.findall(r"HLO pass: (?:shardy-xla|spmd-partitioning) time: .*?\((\d+) us\)", log)
+    if not passes:
+        sys.exit("XLA's log names neither shardy-xla nor spmd-partitioning")
+    return [
+        speed_up("compile", ours, sum(map(int, passes)) / 1e6, "Shardy and XLA's partitioner", 10),
+        Figure(f"compile: peak memory {memory:.0f} MB (target 150 MB)", memory < 150),
+    ]
+
+
+def start_time(scratch: Path) -> list[Figure]:
+    sizes, model = {"layers": 12}, scratch / "model"
+    layouts, _ = in_process("tensorflow_tasks", "export", sizes, model)
+    sharding, _ = graphshard("shard", model, "-o", scratch / "out", *MESH, *layouts)
+    loading, _ = in_process("tensorflow_tasks", "load_and_first_step", sizes, scratch / "out", 8)
+    theirs, _ = in_process("tensorflow_tasks", "dtensor_first_step", sizes, 2, 4)
+    return [speed_up("start", sharding + loading, theirs, "DTensor", 5)]
+
+
+def step_time(scratch: Path) -> list[Figure]:
+    sizes, whole = {"layers": 4, "width": 512, "batch": 16, "length": 64}, scratch / "whole"
+    layouts, _ = in_process("tensorflow_tasks", "export", sizes, whole)
+    plans = {
+        "data parallel": ["--mesh", "data=2", "--shard-update"],
+        "tensor parallel": ["--mesh", "model=2", *layouts],
+    }
+    for name, flags in plans.items():
+        graphshard("shard", whole, "-o", scratch / name, *flags)
+    paths = [whole, *(scratch / name for name in plans)]
+    (base, *others), _ = in_process("tensorflow_tasks", "steady_steps", sizes, paths, 2)
+    return [
+        Figure(
+            f"step, {name}: {t / base:.2f}x of {base:.2f} s unsharded (target 1.15x)",
+            t <= 1.15 * base,
+        )
+        for name, t in zip(plans, others, strict=True)
+    ]
+
+
+def rewrite_time(scratch: Path) -> list[Figure]:
+    figures = []
+    for graph, passes in (
+        (
+            "tpu_training",
+            "encapsulate,build-replicate-ops,extract-outside-compilation,merge-variables",
+        ),
+        ("resource_calls", "isolate-calls,place"),
+    ):
+        source = scratch / f"{graph}.pb"
+        theirs, _ = in_process("large_graphs", "write_and_time_import", graph, 100_000, source)
+        flags = ["--passes", passes, "--devices", "/device:CPU:0,/device:CPU:1"]
+        ours, _ = graphshard("opt", source, "-o", scratch / "out.pb", *flags, runs=RUNS)
+        figures.append(speed_up(f"rewrites, {graph}", ours, theirs, "tf.import_graph_def", 30))
+    return figures
+
+
+BENCHMARKS: dict[str, Callable[[Path], list[Figure]]] = {
+    "compile": compile_time,
+    "start": start_time,
+    "step": step_time,
+    "rewrites": rewrite_time,
+}
+
+
+def main(names: list[str]) -> int:
+    if not set(names) <= set(BENCHMARKS):
+        print(__doc__, file=sys.stderr)
+        return 2
+    missed = False
+    for name in names or BENCHMARKS:
+        with tempfile.TemporaryDirectory() as scratch:
+            for figure in BENCHMARKS[name](Path(scratch)):
+                print("ok    " if figure.holds else "MISSED", figure.text, flush=True)
+                missed |= not figure.holds
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

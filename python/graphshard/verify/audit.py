@@ -1,0 +1,88 @@
+"""What running part of a graph would do besides compute: side effects, and unseeded randomness."""
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+Node = Any  # A NodeDef.
+
+SAVER_OPS = {"Save", "SaveSlices", "SaveV2", "MergeV2Checkpoints"}
+UNSAFE_OPS = {
+    "writes files": re.compile(
+        "|".join(SAVER_OPS) + r"|WriteFile|Write\w*Summary|CreateSummary\w+Writer|SaveDataset\w*"
+        r"|SnapshotDataset(V2)?|CacheDataset\w*|\w*DatasetToTFRecord|Debug(Identity|NanCount"
+        r"|NumericSummary)\w*|DumpTensor|CalibrationStatisticsSaver|\w*SqlDataset"
+    ),
+    "uses the network": re.compile(
+        r"\w*Rpc\w*|DataServiceDataset\w*|RegisterDataset\w*|DistributedSave"
+        r"|FileSystemSetConfiguration"
+    ),
+    "runs Python": re.compile(r"\w*PyFunc\w*"),
+    "runs a graph that it is given as data": re.compile("DatasetFromGraph"),
+    "ends the process": re.compile("Abort"),
+}
+FILE_READERS = re.compile(r"\w*(File|Dataset|Reader|Restore|Remap|ImmutableConst)\w*")
+REMOTE_PATH = re.compile(rb"(?!file:|ram:)[a-z][a-z0-9]*://")
+RANDOM_OPS = re.compile(
+    r"Random(?!Dataset|Index)\w+|\w*TruncatedNormal|Multinomial|\w+CandidateSampler"
+    r"|Fractional\w+Pool|SampleDistortedBoundingBox\w*|NonDeterministicInts"
+)
+
+
+def needed_nodes(graph: Any, roots: Iterable[str], fed: Collection[str] = ()) -> list[Node]:
+    """The nodes that running `roots` may run, with all those of the functions that they name."""
+    top_level = {node.name: node for node in graph.node}
+    library = {function.signature.name: function for function in graph.library.function}
+    needed: list[Node] = []
+    pending = [root for root in roots if root not in fed]
+    while pending:
+        tensor = pending.pop()
+        if node := top_level.pop(tensor.lstrip("^").split(":")[0], None):
+            needed.append(node)
+            pending += [t for t in node.input if t not in fed and f"{t}:0" not in fed]
+    for node in needed:  # The list grows as it is read.
+        for name in (node.op, *functions_in(node.attr.values())):
+            if function := library.pop(name, None):
+                needed += function.node_def
+    return needed
+
+
+def functions_in(attrs: Iterable[Any]) -> list[str]:
+    names = []
+    for attr in attrs:
+        for function in (attr.func, *attr.list.func):
+            if function.name:
+                names += [function.name, *functions_in(function.attr.values())]
+    return names
+
+
+def describe(node: Node) -> str:
+    return f"node '{node.name}' ({node.op})"
+
+
+def unsafe_effects(nodes: list[Node], allowed: Collection[str] = ()) -> list[str]:
+    found = []
+    reads_files = any(FILE_READERS.fullmatch(node.op) for node in nodes)
+    for node in nodes:
+        effects = [effect for effect, ops in UNSAFE_OPS.items() if ops.fullmatch(node.op)]
+        if "output_stream" in node.attr and node.attr["output_stream"].s.startswith(b"file:"):
+            effects.append("writes files")
+        if reads_files and any(map(holds_remote_path, node.attr.values())):
+            effects.append("names a file on the network")
+        if node.op not in allowed:
+            found += [f"{describe(node)} {effect}" for effect in effects]
+    return found
+
+
+def holds_remote_path(attr: Any) -> bool:
+    return any(REMOTE_PATH.match(text) for text in (attr.s, *attr.tensor.string_val))
+
+
+def unseeded_random_ops(nodes: list[Node]) -> list[str]:
+    return [
+        describe(node)
+        for node in nodes
+        if RANDOM_OPS.fullmatch(node.op)
+        and not node.op.startswith("State")
+        and not any(key in node.attr and node.attr[key].i for key in ("seed", "seed2"))
+    ]

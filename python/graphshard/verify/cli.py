@@ -1,0 +1,105 @@
+"""The command line. It works without TensorFlow, up to the point where models must run."""
+
+import argparse
+import importlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from graphshard.verify.errors import VerifyError
+from graphshard.verify.staging import stage_models
+
+
+def at_least(kind: Callable[[str], float], least: int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (value := kind(text)) >= least:
+            raise argparse.ArgumentTypeError(f"{text} is not at least {least}")
+        return value
+
+    return number
+
+
+def keyed_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    if not (match := re.fullmatch(r"(.+)=(\d+(?:,\d+)*|)", text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not of the form KEY=8,224,224,3")
+    return match[1], tuple(int(size) for size in match[2].split(",") if size)
+
+
+def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="graphshard verify", description="Run two models in TensorFlow and compare them."
+    )
+    add = parser.add_argument
+
+    def repeated(name: str, value: str, text: str, kind: Callable[[str], object] = str) -> None:
+        add(name, metavar=value, help=text, type=kind, action="append", default=[])
+
+    add("model", metavar="MODEL", help="the original, in any form")
+    add("out", metavar="OUT", help="the model that was made from it")
+    add("--checkpoint", metavar="PREFIX", help="the checkpoint with the original's variables")
+    add("--tags", metavar="A,B", help="the meta graph to take")
+    repeated("--feed", "[KEY=]TENSOR", "a tensor that callers give")
+    repeated("--fetch", "[KEY=]TENSOR", "a tensor that callers get")
+    repeated("--target", "OP", "an op that callers run for its effect")
+    add("--function", metavar="NAME", help="a saved function of the original")
+    repeated("--signature", "KEY", "a signature to call (default: all of OUT's)")
+    add("--steps", metavar="N", type=at_least(int, 1), default=1, help="calls of each signature")
+    add("--inputs", metavar="FILE.npz", help="arrays by input key; other inputs are drawn")
+    repeated("--input-shape", "KEY=8,224,3", "the shape of a drawn input", keyed_shape)
+    add(
+        "--batch", metavar="N", type=at_least(int, 0), default=8, help="the size of open dimensions"
+    )
+    add("--seed", metavar="N", type=at_least(int, 0), default=0, help="seeds the drawn inputs")
+    add("--tolerance", metavar="X", type=at_least(float, 0), help="relative to a tensor's norm")
+    add("--allow-unsafe-ops", action="store_true", help="run file, network and Python ops too")
+    add("--json", action="store_true", help="print the result as JSON")
+    return parser.parse_args(arguments)
+
+
+def import_tensorflow() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", CUDA_VISIBLE_DEVICES="")
+    # Its libraries log as they load and first run, whatever the level.
+    standard_error = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        tf = importlib.import_module("tensorflow")
+        tf.get_logger().setLevel("ERROR")
+        with tf.compat.v1.Session(graph=tf.Graph()) as session:
+            session.run(tf.no_op())
+    except ImportError as error:
+        raise VerifyError(
+            f"verify needs TensorFlow, which {sys.executable} cannot import ({error}); "
+            "install it there, or set GRAPHSHARD_PYTHON to a Python that has it"
+        ) from error
+    finally:
+        os.dup2(standard_error, 2)
+        os.close(standard_error)
+
+
+def printable(text: str) -> str:
+    """Text from a model must not drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def main(command: str, arguments: Sequence[str]) -> int:
+    """`command` is the graphshard executable, which reads the models. Returns the exit status."""
+    options = parse_arguments(arguments)
+    try:
+        with tempfile.TemporaryDirectory(prefix="graphshard-verify-") as scratch:
+            original, rewritten = stage_models(command, options, Path(scratch))
+            import_tensorflow()
+            from graphshard.verify.verification import verify
+
+            report = verify(original, rewritten, options, Path(scratch))
+    except VerifyError as error:
+        print(f"graphshard: {printable(str(error))}", file=sys.stderr)
+        return error.status
+    print(report.to_json() if options.json else printable(report.to_text()))
+    if failure := report.failure():
+        print(f"graphshard: {printable(f'{options.out}: {failure}')}", file=sys.stderr)
+    return 1 if failure else 0

@@ -1,0 +1,146 @@
+"""`verify` on copies and on deliberately changed models. Most tests call it in this process."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from conftest import COMMAND
+
+from graphshard.verify.cli import main
+from graphshard.verify.report import compare
+
+DOUBLE = """
+x = Placeholder dtype=float32 shape=shape[?,2]
+y = AddV2(x, x)
+"""
+ENDS = ["--feed", "x", "--fetch", "y"]
+
+
+@pytest.fixture
+def verify(capsys):
+    def run(*arguments, status=0):
+        code = main(str(COMMAND), [*map(str, arguments), "--json"])
+        out, err = capsys.readouterr()
+        assert code == status, out + err
+        return json.loads(out) if out else None, err
+
+    return run
+
+
+@pytest.fixture
+def graph(tmp_path):
+    def write(text):
+        path = tmp_path / f"graph{len(list(tmp_path.iterdir()))}.gs"
+        path.write_text(text)
+        return path
+
+    return write
+
+
+def export_trainer(path, rate):
+    module = tf.Module()
+    module.table = tf.Variable(np.ones((50, 3), "f4"))
+    module.unused = tf.Variable(np.ones((900, 1), "f4"))
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)], autograph=False)
+    def step(ids):
+        loss = tf.reduce_sum(tf.gather(module.table, ids))
+        module.table.assign_sub(rate * module.table)
+        return {"loss": loss}
+
+    tf.saved_model.save(module, str(path), step)
+    return path
+
+
+def test_a_copy_is_the_same_and_a_wrong_update_is_found(verify, graphshard, tmp_path):
+    model = export_trainer(tmp_path / "model", 0.1)
+    graphshard("opt", model, "-o", tmp_path / "copy.meta")
+    report, _ = verify(model, tmp_path / "copy.meta", "--steps", 3)
+    assert (report["outputs"]["compared"], report["variables"]["compared"]) == (3, 2)
+    assert report["notes"] == ["integer inputs were drawn from 0 to 49"]
+
+    changed = export_trainer(tmp_path / "changed", 0.2)
+    report, message = verify(model, changed, status=1)
+    assert len(report["differences"]) == 1 and "variable 'table/" in message
+    _, message = verify(model, changed, "--steps", 2, status=1)
+    assert "step 2, signature 'serving_default', output 'loss'" in message
+    verify(model, changed, "--tolerance", 0.5)
+
+
+@pytest.mark.parametrize(("device", "count"), [("/device:CPU:5", 6), ("/job:w/device:GPU:3", 1)])
+def test_runs_on_the_devices_that_the_output_names(verify, graph, device, count):
+    report, _ = verify(graph(DOUBLE), graph(f'{DOUBLE.strip()} on "{device}"'), *ENDS)
+    assert (report["verdict"], report["devices"]) == ("same", count)
+
+
+def test_given_inputs_are_used(verify, graph, tmp_path):
+    models = graph(DOUBLE), graph(DOUBLE.replace("AddV2", "Mul"))
+    verify(*models, *ENDS, status=1)
+    np.savez(tmp_path / "twos.npz", x=np.full((3, 2), 2, "f4"))
+    verify(*models, *ENDS, "--inputs", tmp_path / "twos.npz")
+    np.savez(tmp_path / "stray.npz", z=1)
+    assert "no input 'z'" in verify(*models, *ENDS, "--inputs", tmp_path / "stray.npz", status=2)[1]
+    assert ".npz file" in verify(*models, *ENDS, "--inputs", models[0], status=1)[1]
+
+
+def test_a_graph_that_writes_a_file_runs_only_when_allowed(verify, graph, tmp_path):
+    written = tmp_path / "written"
+    model = graph(f"""{DOUBLE}
+        z = StatefulPartitionedCall(y) f=@log
+        function log(a: float32) stateful {{
+          path = Const value=string[]{{"{written}"}}
+          write = WriteFile(path, path)
+          return a
+          control write
+        }}""")
+    verify(model, model, *ENDS)
+    _, message = verify(model, model, "--feed", "x", "--fetch", "z", status=1)
+    assert "(WriteFile) writes files" in message and not written.exists()
+    verify(model, model, "--feed", "x", "--fetch", "z", "--allow-unsafe-ops")
+    assert written.exists()
+
+
+def test_unseeded_randomness_is_inconclusive(verify, graph):
+    text = "size = Const value=int32[1]{9}\ny = RandomUniform(size) dtype=float32"
+    report, message = verify(graph(text), graph(text), "--fetch", "y", status=1)
+    assert report["verdict"] == "inconclusive" and "unseeded" in message
+    verify(graph(text + " seed=1"), graph(text + " seed=1"), "--fetch", "y")
+
+
+@pytest.mark.parametrize(
+    ("want", "got", "difference"),
+    [
+        ([1.0, np.nan, np.inf], [1.00001, np.nan, np.inf], ""),
+        ([1.0, 2.0], [1.0, np.nan], "element [1] is nan, not 2.0"),
+        ([1e300, 1e300], [1e300, 2e300], "off by 0.71"),
+        ([0.0], [1e-9], "off by"),
+        ([[1, 2]], [[1, 3]], "element [0, 1] is 3, not 2"),
+        ([1.0], [[1.0]], "it is float64[1, 1], not float64[1]"),
+    ],
+)
+def test_compare(want, got, difference):
+    found = compare(np.array(want), np.array(got), None).difference
+    assert found.startswith(difference) and bool(found) == bool(difference)
+
+
+def test_the_command_hands_over_to_python(graph, tmp_path):
+    def run(python):
+        link = tmp_path / "graphshard"
+        link.unlink(missing_ok=True)
+        link.symlink_to(COMMAND)
+        arguments = [link, "verify", graph(DOUBLE), graph(DOUBLE), *ENDS]
+        environment = os.environ | {"GRAPHSHARD_PYTHON": str(python)}
+        return subprocess.run(arguments, capture_output=True, text=True, env=environment)
+
+    done = run(sys.executable)
+    assert (done.returncode, done.stderr) == (0, "") and "Verdict: same" in done.stdout
+    assert "GRAPHSHARD_PYTHON" in run(tmp_path / "absent").stderr
+    bare = tmp_path / "bare"
+    bare.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')
+    bare.chmod(0o755)
+    done = run(bare)
+    assert done.returncode == 1 and "needs TensorFlow" in done.stderr
