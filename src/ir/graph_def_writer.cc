@@ -38,51 +38,56 @@ class NodeWriter {
  public:
   explicit NodeWriter(const Graph& graph) : in_function_(graph.function() != nullptr) {}
 
-  void write(const Node& node, uint32_t field, WireWriter& out) {
+  void write(const Node& node, uint32_t field, WireWriter& out) const {
     if (node.is_untouched()) {
       out.bytes(field, node.source_bytes());
       return;
     }
-    scratch_.clear();
-    scratch_.bytes(1, node.name()).bytes(2, node.op());
-    for (const Value input : node.inputs()) scratch_.bytes(3, spell(node, input));
-    for (const Node* control : node.controls()) {
-      scratch_.bytes(3, name_.assign("^").append(control->name()));
-    }
-    if (!node.device().empty()) scratch_.bytes(4, node.device());
-    for (const Attr& attr : node.attrs()) scratch_.entry(5, attr.key, attr.value.bytes());
-    copy_fields_except(node.source_bytes(), {1, 2, 3, 4, 5}, scratch_);
-    out.bytes(field, scratch_.view());
+    out.nested(field, [&] {
+      out.bytes(1, node.name()).bytes(2, node.op());
+      for (const Value input : node.inputs()) out.nested(3, [&] { spell(node, input, out); });
+      for (const Node* control : node.controls())
+        out.nested(3, [&] { out.raw("^").raw(control->name()); });
+      if (!node.device().empty()) out.bytes(4, node.device());
+      for (const Attr& attr : node.attrs()) out.entry(5, attr.key, attr.value.bytes());
+      copy_fields_except(node.source_bytes(), {1, 2, 3, 4, 5}, out);
+    });
   }
 
-  // Valid until the next call.
-  std::string_view spell(const Node& user, Value value) {
+  std::string spelling(const Node& user, Value value) const {
+    WireWriter text;
+    spell(user, value, text);
+    return text.take();
+  }
+
+ private:
+  void spell(const Node& user, Value value, WireWriter& text) const {
     const Node& source = *value.node;
     if (source.is_removed()) fail_at(user, "internal error: its input '{}' is gone", source.name());
-    if (in_function_ ? source.is("_Arg") : value.index == 0) return source.name();
-    name_.assign(source.name()).append(":");
-    if (!in_function_) return name_.append(std::to_string(value.index));
+    text.raw(source.name());
+    if (in_function_ ? source.is("_Arg") : value.index == 0) return;
+    const auto append = [&](std::string_view part) { text.raw(":").raw(part); };
+    const auto append_number = [&](int number) { append(std::to_string(number)); };
+    if (!in_function_) return append_number(value.index);
     const OpSignature* op = source.signature();
     if (op == nullptr) {
       const std::string_view seen =
           source.module().spelling_of_unknown_output(source.op(), value.index);
       if (seen.empty()) fail_at(source, "the op's signature is needed, but it is unknown");
-      return name_.append(seen);
+      return append(seen);
     }
     int index = value.index;
     for (const ArgSignature& arg : op->outputs) {
       if (&arg == &op->outputs.back() || index < source.arg_length(arg)) {
-        return name_.append(arg.name).append(":").append(std::to_string(index));
+        append(arg.name);
+        return append_number(index);
       }
       index -= source.arg_length(arg);
     }
     fail_at(source, "output {} is used, but there is none", value.index);
   }
 
- private:
   bool in_function_;
-  WireWriter scratch_;
-  std::string name_;
 };
 
 // The body names its arguments as the signature does, so their nodes must have legal names.
@@ -114,7 +119,7 @@ void write_arg_attrs(Function& function, WireWriter& out) {
   }
 }
 
-std::string write_function(Function& function) {
+void write_function(Function& function, WireWriter& out) {
   legalize_arg_nodes(function);
   const OpSignature& op = function.signature();
   NodeWriter nodes(function.body());
@@ -125,7 +130,7 @@ std::string write_function(Function& function) {
   for (size_t i = 0; i < function.results().size(); ++i) {
     const Node& result = *function.results()[i];
     signature.bytes(3, arg_def(result, op.outputs[i].name));
-    returns.entry(4, op.outputs[i].name, nodes.spell(result, result.input(0)));
+    returns.entry(4, op.outputs[i].name, nodes.spelling(result, result.input(0)));
   }
   if (op.is_stateful) signature.integer(17, 1);
   UniqueNames control_names;
@@ -138,7 +143,6 @@ std::string write_function(Function& function) {
   }
   copy_fields_except(bytes_field(function.source_bytes(), 1), {1, 2, 3, 17, 20}, signature);
 
-  WireWriter out;
   out.bytes(1, signature.view());
   for (const Node* node : function.body().nodes()) {
     if (!is_function_arg(*node) && !is_function_result(*node)) nodes.write(*node, 3, out);
@@ -148,13 +152,34 @@ std::string write_function(Function& function) {
   write_arg_attrs(function, out);
   // Field 8 numbers resource arguments by position, which a pass may have changed.
   copy_fields_except(function.source_bytes(), {1, 3, 4, 5, 6, 7, 8}, out);
-  return out.take();
+}
+
+void write_library(const std::vector<Function*>& functions, WireWriter& out) {
+  for (Function* function : functions) {
+    if (function->is_untouched()) {
+      out.bytes(1, function->source_bytes());
+    } else {
+      out.nested(1, [&] { write_function(*function, out); });
+    }
+  }
+}
+
+// Generous: room that is never written to costs nothing.
+size_t estimated_size(const std::vector<Node*>& nodes, const std::vector<Function*>& functions) {
+  constexpr size_t kRoomForANode = 256;
+  size_t size = 0;
+  for (const Node* node : nodes) size += node->source_bytes().size() + kRoomForANode;
+  for (Function* function : functions) {
+    size += function->source_bytes().size() +
+            kRoomForANode * (function->is_untouched() ? 1 : function->body().size());
+  }
+  return size;
 }
 
 }  // namespace
 
 std::string spell_in_function(Value value) {
-  return std::string(NodeWriter(value.node->graph()).spell(*value.node, value));
+  return NodeWriter(value.node->graph()).spelling(*value.node, value);
 }
 
 std::string legal_argument_name(std::string_view name) {
@@ -177,24 +202,18 @@ void name_arguments(OpSignature& signature, Arena& arena) {
 }
 
 std::string write_graph_def(Module& module) {
-  WireWriter library;
-  for (Function* function : module.functions()) {
-    if (function->is_untouched()) {
-      library.bytes(1, function->source_bytes());
-    } else {
-      library.bytes(1, write_function(*function));
-    }
-  }
-  library.raw(module.other_library_fields);
-
   const std::vector<Node*> nodes = module.graph().nodes();
-  size_t estimate = library.view().size();
-  for (const Node* node : nodes) estimate += node->source_bytes().size() + 128;
+  const std::vector<Function*> functions = module.functions();
   WireWriter out;
-  out.reserve(estimate);
-  NodeWriter writer(module.graph());
+  out.reserve(estimated_size(nodes, functions));
+  const NodeWriter writer(module.graph());
   for (const Node* node : nodes) writer.write(*node, 1, out);
-  if (module.has_library || !library.view().empty()) out.bytes(2, library.view());
+  if (module.has_library || !functions.empty() || !module.other_library_fields.empty()) {
+    out.nested(2, [&] {
+      write_library(functions, out);
+      out.raw(module.other_library_fields);
+    });
+  }
   if (module.versions) out.bytes(4, *module.versions);
   return out.raw(module.other_graph_fields).take();
 }

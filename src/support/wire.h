@@ -1,10 +1,15 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <bit>
 #include <cstdint>
+#include <cstring>
 #include <protozero/pbf_reader.hpp>
-#include <protozero/pbf_writer.hpp>
+#include <protozero/varint.hpp>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace graphshard {
 
@@ -90,47 +95,85 @@ inline int64_t integer_field(std::string_view message, uint32_t field) {
 class WireWriter {
  public:
   WireWriter& bytes(uint32_t field, std::string_view value) {
-    protozero::pbf_writer(out_).add_bytes(field, value.data(), value.size());
-    return *this;
+    return tag(field, Type::length_delimited).varint(value.size()).raw(value);
   }
   WireWriter& integer(uint32_t field, int64_t value) {
-    protozero::pbf_writer(out_).add_int64(field, value);
-    return *this;
+    return tag(field, Type::varint).varint(static_cast<uint64_t>(value));
   }
   WireWriter& real(uint32_t field, float value) {
-    protozero::pbf_writer(out_).add_float(field, value);
-    return *this;
+    const auto bits = std::bit_cast<uint32_t>(value);
+    const std::array<char, 4> little_endian = {
+        static_cast<char>(bits), static_cast<char>(bits >> 8U), static_cast<char>(bits >> 16U),
+        static_cast<char>(bits >> 24U)};
+    return tag(field, Type::fixed32).raw({little_endian.data(), little_endian.size()});
   }
   template <typename Range>
   WireWriter& packed(uint32_t field, const Range& values) {
-    std::string run;
-    for (const auto value : values) {
-      protozero::add_varint_to_buffer(&run, static_cast<uint64_t>(static_cast<int64_t>(value)));
-    }
-    return run.empty() ? *this : bytes(field, run);
+    if (std::begin(values) == std::end(values)) return *this;
+    return nested(field, [&] {
+      for (const auto value : values) varint(static_cast<uint64_t>(static_cast<int64_t>(value)));
+    });
   }
   // One entry of a map<string, ...>.
   WireWriter& entry(uint32_t field, std::string_view key, std::string_view value) {
     const auto delimited = [](std::string_view text) {
       return 1 + protozero::length_of_varint(text.size()) + text.size();
     };
-    protozero::add_varint_to_buffer(&out_, field << 3U | 2U);
-    protozero::add_varint_to_buffer(&out_, delimited(key) + delimited(value));
+    tag(field, Type::length_delimited).varint(delimited(key) + delimited(value));
     return bytes(1, key).bytes(2, value);
+  }
+  // A field whose content is whatever `write` appends to this writer.
+  template <typename Write>
+  WireWriter& nested(uint32_t field, Write write) {
+    tag(field, Type::length_delimited).varint(0);
+    const size_t start = size_;
+    write();
+    const size_t length = size_ - start;
+    if (const size_t more = protozero::length_of_varint(length) - 1; more > 0) {
+      room_for(more);
+      std::memmove(&out_[start + more], &out_[start], length);
+      size_ += more;
+    }
+    protozero::add_varint_to_buffer(&out_[start - 1], length);
+    return *this;
   }
   // Fields that are already encoded.
   WireWriter& raw(std::string_view fields) {
-    out_ += fields;
+    if (!fields.empty()) std::memcpy(room_for(fields.size()), fields.data(), fields.size());
+    size_ += fields.size();
     return *this;
   }
 
   void reserve(size_t size) { out_.reserve(size); }
-  void clear() { out_.clear(); }
-  std::string_view view() const { return out_; }
-  std::string take() { return std::move(out_); }
+  void clear() { size_ = 0; }
+  std::string_view view() const { return {out_.data(), size_}; }
+  std::string take() {
+    out_.resize(std::exchange(size_, 0));
+    return std::move(out_);
+  }
 
  private:
+  using Type = protozero::pbf_wire_type;
+
+  // `out_` runs a little ahead of `size_`, so that most fields are written with one test.
+  char* room_for(size_t count) {
+    if (size_ + count > out_.size()) grow(count);
+    return &out_[size_];
+  }
+  [[gnu::noinline]] void grow(size_t count) {
+    constexpr size_t kMostAhead = 1 << 14;
+    out_.resize(std::max(size_ + count, std::min(out_.capacity(), size_ + kMostAhead)));
+  }
+  WireWriter& varint(uint64_t value) {
+    size_ += protozero::add_varint_to_buffer(room_for(protozero::max_varint_length), value);
+    return *this;
+  }
+  WireWriter& tag(uint32_t field, Type type) {
+    return varint(field << 3U | static_cast<uint32_t>(type));
+  }
+
   std::string out_;
+  size_t size_ = 0;
 };
 
 }  // namespace graphshard
