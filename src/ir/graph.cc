@@ -6,6 +6,7 @@
 
 #include "ir/diagnostics.h"
 #include "ir/module.h"
+#include "ir/name_index.h"
 #include "support/text.h"
 
 namespace graphshard {
@@ -14,7 +15,20 @@ namespace {
 // A damaged attr must not make us allocate without bound.
 constexpr int64_t kMostTensorsInOneList = 1 << 24;
 
+// A pass tends to give many nodes in a row the same text, which they can share.
+std::string_view copy_unless_repeated(std::string_view text, std::string_view& last, Arena& arena) {
+  if (text != last) last = arena.copy(text);
+  return last;
+}
+
 }  // namespace
+
+struct Graph::Names {
+  NameIndex nodes;
+  absl::flat_hash_map<std::string_view, int> last_suffix = {};
+  std::string_view last_device = {};
+  std::string_view last_key = {};
+};
 
 DataType Value::type() const {
   const std::span<const DataType> types = node->output_types();
@@ -39,7 +53,7 @@ void Node::forget_source() {
 void Node::rename(std::string_view name) {
   if (name == name_) return;
   if (origin_ == nullptr) set_origin(origin());
-  if (named_) {
+  if (named_ && !removed_) {
     graph_->release_name(this);
     graph_->claim_unique_name(this, name);
   } else {
@@ -60,7 +74,7 @@ void Node::set_op(std::string_view op) {
 
 void Node::set_device(std::string_view device) {
   if (device == device_) return;
-  device_ = arena().copy(device);
+  device_ = copy_unless_repeated(device, graph_->names_->last_device, arena());
   touch();
 }
 
@@ -103,7 +117,7 @@ void Node::set_attr(std::string_view key, AttrValue value) {
       return;
     }
   }
-  attrs_.push_back(arena(), {arena().copy(key), value});
+  attrs_.push_back(arena(), {copy_unless_repeated(key, graph_->names_->last_key, arena()), value});
 }
 
 void Node::remove_attr(std::string_view key) {
@@ -265,16 +279,11 @@ Origin Node::origin() const {
 
 void Node::set_origin(const Origin& origin) { origin_ = arena().make(origin); }
 
-struct Graph::Names {
-  absl::flat_hash_map<std::string_view, Node*> nodes;
-  absl::flat_hash_map<std::string_view, int> last_suffix;
-};
-
 Graph::Graph(Module& module, Function* function)
     : module_(module),
       function_(function),
       number_(module.next_graph_number()),
-      names_(std::make_unique<Names>()) {}
+      names_(std::make_unique<Names>(Names{NameIndex(nodes_)})) {}
 
 Graph::~Graph() = default;
 
@@ -292,10 +301,7 @@ std::vector<Node*> Graph::nodes() const {
   return live;
 }
 
-Node* Graph::find(std::string_view name) const {
-  const auto found = names_->nodes.find(name);
-  return found == names_->nodes.end() ? nullptr : found->second;
-}
+Node* Graph::find(std::string_view name) const { return names_->nodes.find(name); }
 
 Value Graph::find_tensor(std::string_view name) const {
   const auto [node, index] = split_tensor_name(name);
@@ -303,14 +309,14 @@ Value Graph::find_tensor(std::string_view name) const {
 }
 
 bool Graph::claim_name(Node* node, std::string_view name) {
-  if (!names_->nodes.try_emplace(name, node).second) return false;
+  if (!names_->nodes.insert(name, node->id_)) return false;
   node->name_ = name;
   node->named_ = true;
   return true;
 }
 
 void Graph::release_name(Node* node) {
-  if (node->named_) names_->nodes.erase(node->name_);
+  if (node->named_) names_->nodes.erase(node->name_, node->id_);
 }
 
 void Graph::claim_unique_name(Node* node, std::string_view base) {
@@ -353,6 +359,26 @@ Node* Graph::add_copy(const Node& node, std::string_view name) {
   copy->attrs_.reserve(arena, node.attrs_.size());
   for (const Attr& attr : node.attrs_) copy->attrs_.push_back(arena, attr);
   return copy;
+}
+
+void Graph::take(std::span<Node* const> nodes) {
+  names_->nodes.reserve(size_ + nodes.size());
+  for (Node* node : nodes) {
+    Graph& from = *node->graph_;
+    expect(&from.module_ == &module_ && node->named_ && !node->removed_, "a node of this module");
+    if (node->origin_ == nullptr) node->set_origin(node->origin());
+    node->touch();
+    from.release_name(node);
+    from.nodes_[node->id_] = nullptr;
+    --from.size_;
+
+    node->graph_ = this;
+    node->id_ = static_cast<uint32_t>(nodes_.size());
+    nodes_.push_back(node);
+    ++size_;
+    if (!claim_name(node, node->name_)) claim_unique_name(node, node->name_);
+    node->touch();
+  }
 }
 
 void Graph::remove(Node* node) {

@@ -180,6 +180,9 @@ class Graph {
   Node* add(std::string_view name, std::string_view op);
   // The same op, device, attrs and origin, without edges. Both graphs must share one arena.
   Node* add_copy(const Node& node, std::string_view name);
+  // Moves nodes here from another graph of the module, under new ids. The edges among them stay;
+  // the caller must replace or remove all others.
+  void take(std::span<Node* const> nodes);
   // Its remaining control consumers lose the edge. Data consumers must be rewired or removed too.
   void remove(Node* node);
 

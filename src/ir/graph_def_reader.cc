@@ -45,7 +45,6 @@ class WireLoader {
     for (WireReader in(message); in.next();) count += in.field() == field ? 1 : 0;
     graph_.reserve(count);
     pending_.reserve(count);
-    input_names_.reserve(2 * count);
   }
 
   void read_library(std::string_view library) {
@@ -146,8 +145,25 @@ class WireLoader {
     }
     node->attrs_.reserve(module_.arena(), attrs_.size());
     for (const Attr& attr : attrs_) node->attrs_.push_back(module_.arena(), attr);
+    // Passes compare ops all the time, and the table's copy of the name is in the cache.
+    node->signature_ = module_.find_op(node->op_);
+    if (node->signature_ != nullptr) node->op_ = node->signature_->name;
     claim(node);
+    connect_to_earlier_nodes(*node);
     pending_.push_back({node, input_names_.size()});
+  }
+
+  // Most inputs come from nodes that were just read and are still in the cache. The rest must wait.
+  void connect_to_earlier_nodes(Node& node) {
+    const auto first = input_names_.begin() +
+                       static_cast<ptrdiff_t>(pending_.empty() ? 0 : pending_.back().end_of_inputs);
+    auto next = first;
+    for (; next != input_names_.end(); ++next) {
+      Node* source = graph_.find(source_name(*next));
+      if (source == nullptr) break;
+      add_edges(node, *next, source);
+    }
+    input_names_.erase(first, next);
   }
 
   // As in any protobuf map, the last entry for a key wins.
@@ -177,14 +193,24 @@ class WireLoader {
     fail_at(user, "its input '{}' does not exist{}", name, suggestion(name, names));
   }
 
+  std::string_view source_name(std::string_view input) const {
+    if (input.starts_with('^')) return input.substr(1);
+    const std::string_view path = split_tensor_name(input).first;
+    return graph_.function() == nullptr ? path : path.substr(0, path.find(':'));
+  }
+
   void add_edges(Node& user, std::string_view name) {
-    if (name.starts_with('^')) return user.link_control(source_named(user, name.substr(1)));
+    add_edges(user, name, source_named(user, source_name(name)));
+  }
+
+  void add_edges(Node& user, std::string_view name, Node* source) {
+    if (name.starts_with('^')) return user.link_control(source);
     const auto [path, index] = split_tensor_name(name);
     const size_t colon = graph_.function() == nullptr ? std::string_view::npos : path.find(':');
-    if (colon == std::string_view::npos) return user.add_input({source_named(user, path), index});
+    if (colon == std::string_view::npos) return user.add_input({source, index});
 
     // In a function: "node:output:1", or "node:output" for all tensors of that output.
-    Node* source = source_named(user, path.substr(0, colon));
+
     const OpSignature* op = source->signature();
     if (op == nullptr) {
       return user.add_input(
