@@ -37,29 +37,34 @@ DataType crossing_type(Use use) {
   return taken;
 }
 
-std::vector<Node*> fill_body(const Subgraph& subgraph, const Boundary& boundary,
-                             Function& function) {
+// Returns whether any member is stateful.
+bool move_into_body(const Subgraph& subgraph, const Boundary& boundary, Function& function) {
   absl::flat_hash_map<Value, Node*> args;
   args.reserve(boundary.inputs.size());
   for (const Value input : boundary.inputs) {
     args[input] = function.add_arg(legal_argument_name(argument_name(input)), input.type());
   }
-  std::vector<Node*> copies = copy_subgraph(subgraph, function.body(), [&](Use use) {
-    const Value input = use.user->input(use.input);
-    Node* arg = args.at(input);
-    if (const DataType type = crossing_type(use); type != input.type()) {
-      arg->set_attr("T", attr::type(type));
+  Graph& body = function.body();
+  body.take(subgraph.nodes());
+  bool is_stateful = false;
+  for (Node* member : subgraph.nodes()) {
+    is_stateful = is_stateful || member->is_stateful();
+    for (int i = 0; i < member->num_inputs(); ++i) {
+      const Value input = member->inputs()[i];
+      if (&input.node->graph() == &body) continue;
+      Node* arg = args.at(input);
+      if (const DataType type = crossing_type({member, i}); type != input.type()) {
+        arg->set_attr("T", attr::type(type));
+      }
+      member->set_input(i, arg->output());
     }
-    return arg->output();
-  });
-  for (const Value output : boundary.outputs) {
-    function.add_result(legal_argument_name(result_name(output)),
-                        {copies[subgraph.position(output.node)], output.index});
+    for (size_t i = member->controls().size(); i-- > 0;) {
+      // A file may list one twice, and then both go at once.
+      if (i < member->controls().size() && &member->controls()[i]->graph() != &body)
+        member->remove_control(member->controls()[i]);
+    }
   }
-  for (const Node* effect : boundary.control_outputs) {
-    function.add_control_result(copies[subgraph.position(effect)]);
-  }
-  return copies;
+  return is_stateful;
 }
 
 std::vector<Use> uses_from_outside(const Subgraph& subgraph, const Boundary& boundary) {
@@ -153,28 +158,32 @@ Node* outline(const Subgraph& subgraph, const Boundary& boundary, std::string_vi
               std::string_view call_name) {
   Graph& graph = subgraph.nodes().front()->graph();
   Function& function = *graph.module().add_function(function_name);
-  const std::vector<Node*> copies = fill_body(subgraph, boundary, function);
-  function.set_stateful(std::any_of(copies.begin(), copies.end(),
-                                    [](const Node* node) { return node->is_stateful(); }));
-
-  absl::flat_hash_map<Value, int> result_numbers;
-  for (size_t i = 0; i < boundary.outputs.size(); ++i) {
-    result_numbers[boundary.outputs[i]] = static_cast<int>(i);
+  const std::vector<Use> uses = uses_from_outside(subgraph, boundary);
+  std::vector<std::pair<Node*, Node*>> waits;  // A node outside, and the member that it waits for.
+  for (const Use use : uses) {
+    if (use.is_control()) waits.emplace_back(use.user, use.user->controls()[~use.input]);
   }
+  function.set_stateful(move_into_body(subgraph, boundary, function));
+  absl::flat_hash_map<Value, int> result_numbers;
+  for (const Value output : boundary.outputs) {
+    result_numbers[output] = static_cast<int>(function.results().size());
+    function.add_result(legal_argument_name(result_name(output)), output);
+  }
+  for (Node* effect : boundary.control_outputs) function.add_control_result(effect);
+
   Node* call = graph.add(call_name, function.name());
   call->set_inputs(boundary.inputs);
   for (Node* control : boundary.control_inputs) call->add_control(control);
-  for (const Use use : uses_from_outside(subgraph, boundary)) {
-    if (use.is_control()) {
-      use.user->add_control(call);
-      continue;
-    }
+  for (const auto& [user, member] : waits) {
+    user->remove_control(member);
+    user->add_control(call);
+  }
+  for (const Use use : uses) {
+    if (use.is_control()) continue;
     const int number = result_numbers.at(use.user->input(use.input));
     function.results()[number]->set_attr("T", attr::type(crossing_type(use)));
     use.user->set_input(use.input, call->output(number));
   }
-  for (Node* member : subgraph.nodes()) graph.remove(member);
-  call->rename(call_name);  // A member may have had that name.
   return call;
 }
 

@@ -50,8 +50,9 @@ std::vector<Node*> copy_subgraph(const Subgraph& subgraph, Graph& into,
                                  const OutsideInput& outside_input,
                                  std::string_view name_suffix = "");
 
-// Replaces the subgraph, which must not be empty, with a call of a new function, and returns the
-// call. Arguments and results are in the order of `boundary`, which the caller may sort.
+// Moves the nodes of the subgraph, which must not be empty, into a new function, and returns the
+// call that takes their place. Arguments and results are in the order of `boundary`, which the
+// caller may sort. The nodes get new ids, so `subgraph` is of no more use.
 Node* outline(const Subgraph& subgraph, const Boundary& boundary, std::string_view function_name,
               std::string_view call_name);
 

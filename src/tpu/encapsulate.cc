@@ -147,9 +147,7 @@ void encapsulate(Cluster cluster, const NodeSet& constants) {
 
   Node* call = outline(subgraph, boundary, function_name, cluster.name);
   call->set_device(device);
-  const std::vector<Node*> body = called_function(*call)->body().nodes();
-  const auto is_metadata = [](const Node* node) { return node->is("TPUReplicateMetadata"); };
-  move_metadata_to_call(**std::find_if(body.begin(), body.end(), is_metadata), *call);
+  move_metadata_to_call(*cluster.metadata, *call);
   call->set_attr(kClusterMark, attr::string(cluster.name));
   mark_argument_groups(*call, constants);
 }

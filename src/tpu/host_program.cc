@@ -111,7 +111,7 @@ Node* HostProgram::add_sequencer() {
 
 void HostProgram::start_after(Node& pivot) {
   for (Node* node : nodes_) {
-    if (node->inputs().empty() && node->controls().empty()) node->add_control(&pivot);
+    if (has_no_inputs(*node)) node->add_control(&pivot);
   }
 }
 

@@ -26,6 +26,10 @@ inline constexpr std::string_view kInferredShapes = "_xla_inferred_shapes";
 
 inline bool is_host_work(const Node& node) { return node.has_attr(kHostMark); }
 
+inline bool has_no_inputs(const Node& node) {
+  return node.inputs().empty() && node.controls().empty();
+}
+
 inline bool name_is_less(const Node* a, const Node* b) { return a->name() < b->name(); }
 
 inline void sort_by_name(std::vector<Node*>& nodes) {

@@ -6,6 +6,7 @@
 
 #include "ir/builder.h"
 #include "passes/outline.h"
+#include "tpu/find_head_tail.h"
 #include "tpu/marks.h"
 #include "tpu/node_order.h"
 
@@ -15,39 +16,9 @@ namespace {
 constexpr std::string_view kHeadMark = "_xla_only_arg_or_oc_input";
 constexpr std::string_view kTailMark = "_xla_only_ret_or_oc_output";
 
-bool has_no_inputs(const Node& node) { return node.inputs().empty() && node.controls().empty(); }
-
-std::vector<Node*> find_head(Graph& body) {
-  std::vector<bool> in_head(body.id_limit());
-  const auto is_early = [&](const Node* node) { return in_head[node->id()] || node->is("_Arg"); };
-  std::vector<Node*> head;
-  for (Node* node : depth_first(body, ends_of(body), Direction::kToInputs, name_is_less)) {
-    if (is_host_work(*node) && !node->has_attr(kReplicaInputsMark) &&
-        std::all_of(node->controls().begin(), node->controls().end(), is_early) &&
-        std::all_of(node->inputs().begin(), node->inputs().end(),
-                    [&](Value input) { return is_early(input.node); })) {
-      in_head[node->id()] = true;
-      node->set_attr(kHeadMark, attr::boolean(true));
-      head.push_back(node);
-    }
-  }
-  return head;
-}
-
-// As in TensorFlow, what `starts` do not reach is left for the transfers.
-std::vector<Node*> find_tail(Graph& body, const std::vector<Node*>& starts) {
-  std::vector<bool> in_tail(body.id_limit());
-  const auto is_late = [&](Use use) { return in_tail[use.user->id()] || use.user->is("_Retval"); };
-  std::vector<Node*> tail;
-  for (Node* node : depth_first(body, starts, Direction::kToUsers, name_is_less)) {
-    if (is_host_work(*node) && !node->has_attr(kReplicaInputsMark) &&
-        std::all_of(node->uses().begin(), node->uses().end(), is_late)) {
-      in_tail[node->id()] = true;
-      node->set_attr(kTailMark, attr::boolean(true));
-      tail.push_back(node);
-    }
-  }
-  return tail;
+std::vector<Node*> marked(std::vector<Node*> nodes, std::string_view mark) {
+  for (Node* node : nodes) node->set_attr(mark, attr::boolean(true));
+  return nodes;
 }
 
 class EndMover {
@@ -55,12 +26,13 @@ class EndMover {
   EndMover(ReplicateOp& op, Node* pivot) : op_(op), body_(op.function->body()), pivot_(pivot) {}
 
   void run() {
-    starts_ = body_.nodes();
-    if (std::none_of(starts_.begin(), starts_.end(), [](Node* n) { return is_host_work(*n); }))
-      return;
-    std::erase_if(starts_, [](const Node* node) { return !has_no_inputs(*node); });
+    host_work_ = body_.nodes();
+    std::erase_if(host_work_, [](const Node* node) {
+      return !is_host_work(*node) || node->has_attr(kReplicaInputsMark) || node->is("_Arg");
+    });
+    if (host_work_.empty()) return;
     move_head();
-    std::erase_if(starts_, [](const Node* node) { return node->is_removed(); });
+    std::erase_if(host_work_, [](const Node* node) { return node->is_removed(); });
     move_tail();
   }
 
@@ -86,7 +58,7 @@ class EndMover {
       Node* copy = body_.add_copy(*node, node->name());
       for (const Use use : later) use.user->set_input(use.input, copy->output());
       copies.emplace_back(copy, node->name());
-      starts_.push_back(copy);
+      host_work_.push_back(copy);
       if (later.size() == all) body_.remove(node);
     }
     std::erase_if(head, [](const Node* node) { return node->is_removed(); });
@@ -107,7 +79,7 @@ class EndMover {
   }
 
   void move_head() {
-    std::vector<Node*> found = find_head(body_);
+    std::vector<Node*> found = marked(find_head(host_work_), kHeadMark);
     const auto constants = keep_constants(found);
     const Subgraph head(std::move(found));
     const auto positions = argument_positions();
@@ -121,7 +93,16 @@ class EndMover {
     }
     pass_head_values(head, copies);
     provide_lifted_resources(head, copies);
+    for (Node* node : head.nodes()) {
+      for (const Use use : node->uses()) {
+        if (use.is_control()) cut_off_.push_back(use.user);
+      }
+    }
     for (Node* node : head.nodes()) body_.remove(node);
+    std::erase_if(cut_off_,
+                  [](const Node* node) { return node->is_removed() || !has_no_inputs(*node); });
+    sort_by_name(cut_off_);
+    cut_off_.erase(std::unique(cut_off_.begin(), cut_off_.end()), cut_off_.end());
     for (const auto& [constant, name] : constants) constant->rename(name);
   }
 
@@ -142,6 +123,7 @@ class EndMover {
         const auto number = position - op_.arguments.begin() + std::ssize(added);
         Node* arg = op_.function->add_arg(fmt::format("arg_{}", number), without_ref(value.type()));
         use.user->set_input(use.input, arg->output());
+        cut_off_.push_back(arg);
         added.push_back({arg, ArgumentKind::kPerReplica, {}});
         for (const auto& of_replica : copies) {
           added.back().sources.push_back({of_replica[at], value.index});
@@ -174,7 +156,7 @@ class EndMover {
   }
 
   void move_tail() {
-    const Subgraph tail(find_tail(body_, starts_));
+    const Subgraph tail(marked(find_tail(host_work_, cut_off_), kTailMark));
     const size_t old_results = op_.results.size();
     std::vector<std::vector<Node*>> copies;
     for (int replica = 0; replica < op_.replicas; ++replica) {
@@ -227,7 +209,8 @@ class EndMover {
   ReplicateOp& op_;
   Graph& body_;
   Node* pivot_;
-  std::vector<Node*> starts_;  // The nodes that had no inputs before the head moved.
+  std::vector<Node*> host_work_;
+  std::vector<Node*> cut_off_;  // New arguments, and nodes that waited only for the head.
 };
 
 }  // namespace

@@ -18,32 +18,35 @@ bool is_back_edge(const Node& source, const Node& user) {
 
 std::vector<uint32_t> import_ranks(Function& function) {
   const Graph& graph = function.body();
-  const std::vector<Node*> nodes = graph.nodes();
-  std::vector<uint32_t> ranks(graph.id_limit());
-  std::vector<int> missing(graph.id_limit());
-  for (const Node* node : nodes) {
-    if (node->is("_Arg")) continue;
-    for (const Use use : node->uses())
-      missing[use.user->id()] += is_back_edge(*node, *use.user) ? 0 : 1;
-  }
+  std::vector<uint32_t> ranks(graph.id_limit());  // From 1; 0 until a node is taken.
+  std::vector<int> missing(graph.id_limit());     // Of the nodes that had to wait.
+  std::vector<bool> is_awaited(graph.id_limit());
+  uint32_t count = 0;
+  for (const Node* arg : function.args()) ranks[arg->id()] = ++count;
+
   const auto later = [](const Node* a, const Node* b) { return a->id() > b->id(); };
   std::priority_queue<const Node*, std::vector<const Node*>, decltype(later)> ready(later);
-  uint32_t count = 0;
-  for (const Node* node : nodes) {
+  for (const Node* node : graph.nodes()) {
+    if (ranks[node->id()] != 0) continue;
+    for_each_neighbor(*node, Direction::kToInputs, [&](const Node* source) {
+      if (ranks[source->id()] != 0 || is_back_edge(*source, *node)) return;
+      ++missing[node->id()];
+      is_awaited[source->id()] = true;
+    });
     if (missing[node->id()] == 0) ready.push(node);
     while (!ready.empty()) {
       const Node* next = ready.top();
       ready.pop();
-      ranks[next->id()] = count++;
-      if (next->is("_Arg")) continue;
+      ranks[next->id()] = ++count;
+      if (!is_awaited[next->id()]) continue;
       for (const Use use : next->uses()) {
-        if (is_back_edge(*next, *use.user) || --missing[use.user->id()] > 0) continue;
-        if (use.user->id() < node->id()) ready.push(use.user);  // Later ones get their turn.
+        int& left = missing[use.user->id()];
+        if (left > 0 && !is_back_edge(*next, *use.user) && --left == 0) ready.push(use.user);
       }
     }
   }
-  if (count < nodes.size()) topological_order(graph);  // It names the cycle.
-  for (const Node* result : function.results()) ranks[result->id()] = count++;
+  if (count < graph.size()) topological_order(graph);  // It names the cycle.
+  for (const Node* result : function.results()) ranks[result->id()] = ++count;
   return ranks;
 }
 
@@ -73,12 +76,7 @@ std::vector<Node*> depth_first(const Graph& graph, const std::vector<Node*>& roo
     entered[node->id()] = true;
     stack.push_back({node, true});
     const size_t start = stack.size();
-    if (direction == Direction::kToUsers) {
-      for (const Use use : node->uses()) push(use.user);
-    } else {
-      for (const Value input : node->inputs()) push(input.node);
-      for (Node* control : node->controls()) push(control);
-    }
+    for_each_neighbor(*node, direction, push);
     sort_from(start);
   }
   return order;

@@ -16,6 +16,17 @@ std::vector<uint32_t> import_ranks(Function& function);
 
 enum class Direction : uint8_t { kToInputs, kToUsers };
 
+// Once for each data or control edge.
+template <typename Visit>
+void for_each_neighbor(const Node& node, Direction direction, Visit visit) {
+  if (direction == Direction::kToUsers) {
+    for (const Use use : node.uses()) visit(use.user);
+    return;
+  }
+  for (const Value input : node.inputs()) visit(input.node);
+  for (Node* control : node.controls()) visit(control);
+}
+
 using NodeOrder = std::function<bool(const Node*, const Node*)>;
 
 // What `roots` reach, each node after those that it leads to. The greatest node is followed first.
