@@ -2,8 +2,11 @@
 
 #include <vector>
 
+#include "passes/functionalize.h"
 #include "passes/inline.h"
+#include "passes/lower_control_flow.h"
 #include "passes/prune.h"
+#include "passes/reference_variables.h"
 #include "tpu/build_replicate_ops.h"
 #include "tpu/encapsulate.h"
 #include "tpu/extract_head_tail.h"
@@ -18,6 +21,12 @@ std::span<const Pass> all_passes() {
        inline_functions},
       {"prune", "Remove the nodes and functions that no signature, saver or --fetch needs",
        prune_module},
+      {"resource-variables", "Turn reference variables and their ops into resource variables",
+       use_resource_variables},
+      {"functionalize", "Turn Switch, Merge and TF1 loops into If, Case and While",
+       functionalize_module},
+      {"lower-control-flow", "Turn If, Case and While into Switch, Merge and TF1 loops",
+       lower_control_flow},
       {"encapsulate", "Turn each TPU cluster into a call of a function of its own",
        [](Module& module, const PassOptions&) { encapsulate_clusters(module.graph()); }},
       {"build-replicate-ops",

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "ir/graph.h"
+
+namespace graphshard {
+
+// Turns the Switch and Merge nodes of a graph without loops into If and Case.
+void functionalize_conds(Graph& graph, std::span<const std::string> kept_nodes);
+
+}  // namespace graphshard

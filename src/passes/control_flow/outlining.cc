@@ -1,0 +1,96 @@
+#include "passes/control_flow/outlining.h"
+
+#include <absl/container/flat_hash_set.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "ir/call_graph.h"
+#include "ir/diagnostics.h"
+#include "passes/rewriting.h"
+
+namespace graphshard {
+
+bool has_side_effect(const Node& node) {
+  static const absl::flat_hash_set<std::string_view> kOnlyObserve = {
+      "_Arg",           "_Retval",           "_ControlRetval",     "VarHandleOp",
+      "ReadVariableOp", "_ReadVariablesOp",  "VarIsInitializedOp", "VariableShape",
+      "ResourceGather", "ResourceGatherNd",  "HashTableV2",        "LookupTableFindV2",
+      "RandomUniform",  "RandomUniformInt",  "TruncatedNormal",    "RandomStandardNormal",
+      "TensorArrayV3",  "TensorArraySizeV3", "TensorArrayReadV3",  "StackV2"};
+  if (!node.is_stateful() || kOnlyObserve.contains(node.op())) return false;
+  // It only names a queue, a table or the like.
+  if (node.num_inputs() == 0 && node.num_outputs() == 1 && is_ref(node.output_types()[0])) {
+    return false;
+  }
+  if (!node.is("If") && !node.is("Case") && !node.is("While")) return true;
+  // A function that was made here has its side effects as control results.
+  const std::vector<Function*> parts = functions_named_by(node);
+  return std::any_of(parts.begin(), parts.end(), [](Function* part) {
+    return !part->source_bytes().empty() || !part->control_results().empty();
+  });
+}
+
+std::string_view scope_of_name(std::string_view name, std::string_view fallback) {
+  const size_t slash = name.rfind('/');
+  return slash == std::string_view::npos || slash == 0 ? fallback : name.substr(0, slash);
+}
+
+Function& add_part_function(Module& module, std::string_view owner, std::string_view role) {
+  std::string name = fmt::format("{}_{}", owner, role);
+  std::replace_if(
+      name.begin(), name.end(), [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
+  if (std::isalpha(static_cast<unsigned char>(name[0])) == 0) name.insert(0, "f");
+  return *module.add_function(name);
+}
+
+bool seal_part_function(Function& function) {
+  absl::flat_hash_set<const Node*> listed;
+  for (const Node* result : function.control_results()) listed.insert(result->controls()[0]);
+  bool stateful = false;
+  for (Node* node : function.body().nodes()) {
+    if (is_function_arg(*node) || is_function_result(*node)) continue;
+    stateful |= node->is_stateful();
+    if (has_side_effect(*node) && !listed.contains(node)) function.add_control_result(node);
+  }
+  function.set_stateful(stateful);
+  drop_stale_colocations(function.body());
+  return stateful;
+}
+
+void inherit_shared_context(std::span<Node* const> members, Node& node) {
+  const Node& first = *members.front();
+  const auto all = [&](const auto& agrees) {
+    return std::all_of(members.begin(), members.end(), agrees);
+  };
+  if (all([&](const Node* member) { return member->device() == first.device(); })) {
+    node.set_device(first.device());
+  }
+  for (const std::string_view key : kClusterAttrs) {
+    const AttrValue value = first.attr(key);
+    if (value.present() &&
+        all([&](const Node* member) { return member->attr(key).bytes() == value.bytes(); })) {
+      node.set_attr(key, value);
+    }
+  }
+  node.set_attr("_lower_using_switch_merge", attr::boolean(true));
+}
+
+DataType type_at_boundary(const Node& user, int input) {
+  DataType type = user.input(input).type();
+  if (user.signature() != nullptr && (type == DataType::kInvalid || is_ref(type))) {
+    const std::vector<DataType> expected = user.expected_input_types();
+    if (static_cast<size_t>(input) < expected.size()) type = expected[input];
+    if (is_ref(type)) {
+      fail_at(user, "it needs the reference '{}', which cannot pass into a loop or a branch",
+              user.input(input).name());
+    }
+  }
+  if (type == DataType::kInvalid) {
+    fail_at(user, "the type of its input '{}' is needed, but both ops are unknown",
+            user.input(input).name());
+  }
+  return without_ref(type);
+}
+
+}  // namespace graphshard
