@@ -11,6 +11,7 @@
 #include "tpu/encapsulate.h"
 #include "tpu/extract_head_tail.h"
 #include "tpu/extract_outside_compilation.h"
+#include "tpu/pipeline.h"
 #include "tpu/reshard_loop_variables.h"
 
 namespace graphshard {
@@ -40,6 +41,8 @@ std::span<const Pass> all_passes() {
       {"reshard-loop-variables",
        "Let XLA keep variables split among replicas during a host training loop",
        [](Module& module, const PassOptions&) { reshard_loop_variables(module); }},
+      {"tpu", "Run the control-flow, TPU, isolation and merge passes in TensorFlow's order",
+       run_tpu_pipeline},
   };
   return kPasses;
 }

@@ -1,0 +1,129 @@
+"""Holds the TPU passes against TensorFlow's.
+
+tests/data/tpu_rewrites.tar.xz has a folder for each case: a graph made with TensorFlow's Python API
+(`input.pb`) and what TensorFlow 2.19's passes make of it. `index.tsv` says which passes lead from
+which file to which. Where a row runs three passes, TensorFlow's transfer extraction was run on the
+output of our `extract-head-tail`.
+"""
+
+import csv
+import io
+import json
+import random
+import tarfile
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+from graph_parity import difference
+
+GraphDef = tf.compat.v1.GraphDef
+TO_TRANSFERS = "encapsulate,build-replicate-ops,extract-outside-compilation"
+
+with tarfile.open(Path(__file__).parents[1] / "data/tpu_rewrites.tar.xz") as archive:
+    FILES = {entry.name: archive.extractfile(entry).read() for entry in archive if entry.isfile()}
+ROWS = list(csv.DictReader(io.StringIO(FILES["index.tsv"].decode()), delimiter="\t"))
+GOOD = sorted(
+    name.removesuffix("/input.pb")
+    for name in FILES
+    if name.endswith("/input.pb") and not name.startswith(("bad_", "call_recursive"))
+)
+
+
+def golden(case, name="input.pb"):
+    return GraphDef.FromString(FILES[f"{case}/{name}"])
+
+
+@pytest.fixture
+def opt(graphshard, tmp_path):
+    """The graph after the passes; with `status=1`, the message."""
+
+    def run(graph, passes, status=0):
+        source, out = tmp_path / "in.pb", tmp_path / "out.pb"
+        source.write_bytes(graph.SerializeToString(deterministic=True))
+        done = graphshard("opt", source, "--passes", passes, "-o", out, "--force", status=status)
+        return done.stderr if status else GraphDef.FromString(out.read_bytes())
+
+    return run
+
+
+def all_nodes(graph):
+    return [*graph.node, *(n for f in graph.library.function for n in f.node_def)]
+
+
+def generated_names(graph):
+    functions = {f.signature.name: f for f in graph.library.function}
+    return (
+        sorted(n.name for n in graph.node),
+        {name: sorted(n.name for n in f.node_def) for name, f in functions.items()},
+        {name: [a.name for a in f.signature.input_arg] for name, f in functions.items()},
+        sorted(n.attr["key"].s for n in all_nodes(graph) if "key" in n.attr),
+    )
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row['case']}/{row['passes']}")
+def test_gives_what_tensorflow_gives(opt, row):
+    source = golden(row["case"], row["input"])
+    if row["expect"].startswith("error: "):
+        assert row["expect"].removeprefix("error: ") in opt(source, row["passes"], status=1)
+        return
+    want = golden(row["case"], row["expect"])
+    assert difference(source, want, opt(source, row["passes"]), set(row["ignore"].split())) is None
+
+
+def test_the_comparison_sees_swapped_inputs():
+    source, swapped = golden("oc_chain"), golden("oc_chain", "extract.pb")
+    (add,) = (n for n in swapped.node if n.name == "add")
+    add.input.reverse()
+    assert "inputs differ" in difference(source, golden("oc_chain", "extract.pb"), swapped)
+
+
+@pytest.mark.parametrize("case", sorted(set(GOOD) - {"duplicate_cluster_names"}))
+def test_shuffling_the_nodes_changes_no_name(opt, case):
+    graph = golden(case)
+    want = generated_names(opt(graph, TO_TRANSFERS))
+    for nodes in [graph.node, *(f.node_def for f in graph.library.function)]:
+        shuffled = [type(n).FromString(n.SerializeToString()) for n in nodes]
+        random.Random(case).shuffle(shuffled)
+        del nodes[:]
+        nodes.extend(shuffled)
+    assert generated_names(opt(graph, TO_TRANSFERS)) == want
+
+
+@pytest.mark.parametrize("case", GOOD)
+def test_the_pipeline_leaves_no_cluster_and_no_host_work_on_the_device(opt, case):
+    source = golden(case)
+    graph = opt(source, "tpu")
+    functions = {f.signature.name: f for f in graph.library.function}
+    clusters = [n for n in graph.node if n.op == "_TPUReplicate"]
+    exposed = opt(source, "lower-control-flow").node
+    assert len(clusters) == sum(n.op == "TPUReplicateMetadata" for n in exposed)
+    assert not [n.name for n in graph.node if n.op.startswith("TPUReplicate")]
+    for cluster in clusters:
+        for node in functions[cluster.attr["computation"].func.name].node_def:
+            assert "_xla_outside_compilation" not in node.attr
+            assert node.op not in ("Switch", "Merge")
+
+
+def test_a_shape_that_only_the_values_decide_gets_a_function(opt):
+    graph = opt(golden("oc_middle_dynamic"), TO_TRANSFERS)
+    (compute,) = (n for n in all_nodes(graph) if n.op == "XlaHostCompute")
+    name = compute.attr["shape_inference_graph"].func.name
+    (function,) = (f for f in graph.library.function if f.signature.name == name)
+    ops = {"Placeholder", "_XlaRecvAtHost", "Const", "Reshape", "Unique", "_XlaSendFromHost"}
+    assert {n.op for n in function.node_def} == ops
+    assert not compute.attr["shapes"].list.shape
+
+
+def test_inspect_lists_the_innermost_loop_around_a_compile(graphshard, tmp_path):
+    model = tmp_path / "nested.pb"
+    model.write_bytes(FILES["host_loop_nested/distribute.pb"])
+    (loop,) = json.loads(graphshard("inspect", model, "--json").stdout)["host_loops"]
+    assert (loop["name"], loop["condition"]) == (
+        "while/while/while_context",
+        "while/while/LoopCond",
+    )
+    assert {"enter": "while/while/Enter", "exit": "while/while/Exit"} in loop["arguments"]
+    assert loop["compile"] in loop["members"]
+    assert "while/LoopCond" not in loop["members"]
+    assert "Host training loops (1)" in graphshard("inspect", model).stdout
