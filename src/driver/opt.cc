@@ -47,6 +47,19 @@ void add_entry_points(Model& model, const OptOptions& options) {
   if (has_tensors || !options.function.empty()) model.object_graph = {};
 }
 
+// Some rewrites cannot keep every name: a TPU cluster's members move into a function.
+void run_keeping_nodes(const Pass& pass, Module& module, const PassOptions& options) {
+  std::vector<std::string> present = options.kept_nodes;
+  std::erase_if(present,
+                [&](const std::string& name) { return module.graph().find(name) == nullptr; });
+  pass.run(module, options);
+  for (const std::string& name : present) {
+    if (module.graph().find(name) != nullptr) continue;
+    fail("the pass '{}' removes the node '{}', which is an entry point of the model", pass.name,
+         name);
+  }
+}
+
 GraphSize graph_size(Module& module) { return {module.graph().size(), module.functions().size()}; }
 
 }  // namespace
@@ -87,7 +100,7 @@ OptSummary opt(const ModelSource& source, const ModelDestination& destination,
     pass_options.kept_nodes = nodes_named_by(model);
     summary.before = graph_size(module);
     for (const Pass& pass : passes) {
-      manager.transform(pass.name, module, [&] { pass.run(module, pass_options); });
+      manager.transform(pass.name, module, [&] { run_keeping_nodes(pass, module, pass_options); });
     }
     if (!passes.empty()) drop_dangling_references(model);
     summary.after = graph_size(module);

@@ -70,7 +70,8 @@ std::vector<Node*> absorb_outputs(ReplicateOp& op) {
       fail_at(output, "it reads a result of the TPU cluster '{}' without a TPUReplicatedOutput",
               op.node->name());
     }
-    verify_node(output);
+    const int result = output.input(use.input).index;
+    if (result >= std::ssize(op.results)) verify_node(output);
     if (output.num_outputs() != op.replicas) {
       fail_at(output, "mismatched number of replicas: it has {}, but the TPU cluster '{}' has {}",
               output.num_outputs(), op.node->name(), op.replicas);
@@ -79,7 +80,7 @@ std::vector<Node*> absorb_outputs(ReplicateOp& op) {
       if (consumer.is_control()) continue;
       const int replica = consumer.user->input(consumer.input).index;
       if (replica >= op.replicas) verify_node(*consumer.user);
-      op.results[output.input(0).index].consumers[replica].push_back(consumer);
+      op.results[result].consumers[replica].push_back(consumer);
     }
     absorbed.push_back(&output);
   }

@@ -127,3 +127,11 @@ def test_inspect_lists_the_innermost_loop_around_a_compile(graphshard, tmp_path)
     assert loop["compile"] in loop["members"]
     assert "while/LoopCond" not in loop["members"]
     assert "Host training loops (1)" in graphshard("inspect", model).stdout
+
+
+def test_a_fetch_from_inside_a_cluster_is_refused(graphshard, tmp_path):
+    model, out = tmp_path / "model.pb", tmp_path / "out.pb"
+    model.write_bytes(FILES["oc_middle/input.pb"])
+    done = graphshard("opt", model, "--passes", "tpu", "--fetch", "mul:0", "-o", out, status=1)
+    assert "removes the node 'mul'" in done.stderr
+    assert not out.exists()
