@@ -362,9 +362,14 @@ Node* Graph::add_copy(const Node& node, std::string_view name) {
 }
 
 void Graph::take(std::span<Node* const> nodes) {
+  constexpr size_t kLookAhead = 8;
   names_->nodes.reserve(size_ + nodes.size());
-  for (Node* node : nodes) {
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    Node* node = nodes[i];
     Graph& from = *node->graph_;
+    const std::string_view upcoming = nodes[std::min(i + kLookAhead, nodes.size() - 1)]->name_;
+    from.names_->nodes.prefetch(upcoming);
+    names_->nodes.prefetch(upcoming);
     expect(&from.module_ == &module_ && node->named_ && !node->removed_, "a node of this module");
     if (node->origin_ == nullptr) node->set_origin(node->origin());
     node->touch();

@@ -34,6 +34,9 @@ class NameIndex {
     return slot.id == kEmpty ? nullptr : nodes_[slot.id];
   }
 
+  // Starts loading the slot that `name` will need.
+  void prefetch(std::string_view name) const { __builtin_prefetch(&slots_[wrap(hash_of(name))]); }
+
   // False if the name is in use.
   bool insert(std::string_view name, uint32_t id) {
     reserve(size_ + 1);
