@@ -25,13 +25,13 @@ def commands_by_folder(build: Path) -> dict[Path, dict[Path, str]]:
 
 
 def preprocessor_flags(commands: list[str]) -> list[str]:
-    """Those of all the commands together; the precompiled header is left out."""
+    """Those of all the commands together, with the precompiled header as a plain one."""
     flags: dict[str, None] = {}
     for command in commands:
         for word in shlex.split(command.replace("-isystem ", "-isystem")):
             if word.startswith(("-D", "-I", "-isystem", "-std=")):
                 flags[word] = None
-    return list(flags)
+    return [*flags, "-include", "support/precompiled.h"]
 
 
 def check_folder(build: Path, folder: Path, commands: dict[Path, str]) -> bool:

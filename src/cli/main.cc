@@ -2,6 +2,7 @@
 
 #include "cli/commands.h"
 
+// NOLINTNEXTLINE(bugprone-exception-escape): run_command_line catches what commands raise.
 int main(int argc, char** argv) {
   using namespace graphshard;
   const std::vector<CommandEntry> commands = {

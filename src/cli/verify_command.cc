@@ -28,8 +28,8 @@ constexpr const char* kStartVerify =
 std::string find_python(const fs::path& executable) {
   // The path that was run, which may be a link in a virtual environment.
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the kernel gives the pointer as an integer.
-  const fs::path bin =
-      fs::absolute(reinterpret_cast<const char*>(getauxval(AT_EXECFN))).parent_path();
+  const auto* as_run = reinterpret_cast<const char*>(getauxval(AT_EXECFN));
+  const fs::path bin = fs::absolute(as_run).parent_path();
   if (fs::exists(bin / "../pyvenv.cfg")) return bin / "python";
   const char* named = std::getenv("GRAPHSHARD_PYTHON");
   if (named != nullptr && *named != '\0') return named;

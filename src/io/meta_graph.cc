@@ -1,6 +1,7 @@
 #include "io/meta_graph.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "ir/graph_def.h"
 #include "support/error.h"

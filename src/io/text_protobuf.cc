@@ -64,7 +64,10 @@ class FirstSyntaxError : public pb::io::ErrorCollector {
  public:
   void AddError(int line, int column, const std::string& message) override {
     if (!text_.empty()) return;
-    text_ = fmt::format("line {}, column {}: {}", line + 1, column + 1, message);
+    const bool is_foreign = message.starts_with("Interpreting non ascii");
+    text_ =
+        fmt::format("line {}, column {}: {}", line + 1, column + 1,
+                    is_foreign ? "a character that is not ASCII stands outside quotes" : message);
     if (const size_t at = text_.find(kSchemaPackage); at != std::string::npos) {
       text_.erase(at, kSchemaPackage.size());
     }

@@ -8,7 +8,7 @@ namespace {
 
 enum class Visit : uint8_t { kNotYet, kOpen, kDone };
 
-struct Frame {
+struct OpenNode {
   Node* node;
   size_t next_edge;
 };
@@ -24,7 +24,7 @@ bool closes_loop(const Node& source, const Node& user) {
   return source.op().ends_with("NextIteration") && user.op().ends_with("Merge");
 }
 
-[[noreturn]] void fail_on_cycle(const std::vector<Frame>& stack, const Node& again) {
+[[noreturn]] void fail_on_cycle(const std::vector<OpenNode>& stack, const Node& again) {
   constexpr int kShown = 8;
   std::string path(again.name());
   int shown = 0;
@@ -40,7 +40,7 @@ std::vector<Node*> needed_in_order(const Graph& graph, std::span<Node* const> ro
   std::vector<Visit> visits(graph.id_limit(), Visit::kNotYet);
   std::vector<Node*> order;
   std::vector<Node*> starts(roots.begin(), roots.end());
-  std::vector<Frame> stack;
+  std::vector<OpenNode> stack;
   for (size_t i = 0; i < starts.size(); ++i) {
     if (visits[starts[i]->id()] != Visit::kNotYet) continue;
     visits[starts[i]->id()] = Visit::kOpen;

@@ -88,8 +88,8 @@ bool is_within(const fs::path& path, const fs::path& folder) {
   return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
 }
 
-StagedOutput::StagedOutput(fs::path destination)
-    : destination_(without_trailing_slash(fs::absolute(std::move(destination)))) {
+StagedOutput::StagedOutput(const fs::path& destination)
+    : destination_(without_trailing_slash(fs::absolute(destination))) {
   std::error_code error;
   fs::create_directories(destination_.parent_path(), error);
   std::string scratch = (destination_.parent_path() / ".graphshard-XXXXXX").string();

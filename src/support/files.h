@@ -22,7 +22,7 @@ bool is_within(const std::filesystem::path& path, const std::filesystem::path& f
 // destination, and renamed by `commit`. Without a commit it is removed.
 class StagedOutput {
  public:
-  explicit StagedOutput(std::filesystem::path destination);
+  explicit StagedOutput(const std::filesystem::path& destination);
   StagedOutput(const StagedOutput&) = delete;
   StagedOutput& operator=(const StagedOutput&) = delete;
   ~StagedOutput();

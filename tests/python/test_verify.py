@@ -87,6 +87,26 @@ def test_given_inputs_are_used(verify, graph, tmp_path):
     assert ".npz file" in verify(*models, *ENDS, "--inputs", models[0], status=1)[1]
 
 
+def test_draws_the_examples_and_the_scalars_that_a_model_needs(verify, tmp_path):
+    def parse(records, row):
+        features = {
+            "a": tf.io.FixedLenFeature([3], tf.float32),
+            "b": tf.io.VarLenFeature(tf.string),
+        }
+        parsed = tf.io.parse_example(records, features)
+        return {"a": parsed["a"][tf.ensure_shape(row, [])], "b": parsed["b"].values}
+
+    specs = [tf.TensorSpec([None], tf.string), tf.TensorSpec(None, tf.int32)]
+    tf.saved_model.save(tf.Module(), str(tmp_path), tf.function(parse, specs, autograph=False))
+    report, _ = verify(tmp_path, tmp_path)
+    assert report["notes"] == ["'row' has no known shape and was drawn as []"]
+
+
+def test_a_fed_inner_tensor_gets_the_shape_that_tensorflow_infers(verify, graph):
+    model = graph(DOUBLE + "z = Neg(y)")
+    assert verify(model, model, "--feed", "y", "--fetch", "z")[0]["outputs"]["compared"] == 1
+
+
 def test_a_graph_that_writes_a_file_runs_only_when_allowed(verify, graph, tmp_path):
     written = tmp_path / "written"
     model = graph(f"""{DOUBLE}

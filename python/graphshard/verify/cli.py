@@ -1,12 +1,13 @@
 """The command line. It works without TensorFlow, up to the point where models must run."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from graphshard.verify.errors import VerifyError
@@ -59,26 +60,33 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+@contextlib.contextmanager
+def redirected(descriptor: int, to: int) -> Iterator[None]:
+    """Below Python's streams, since TensorFlow writes from C++."""
+    saved = os.dup(descriptor)
+    os.dup2(to, descriptor)
+    try:
+        yield
+    finally:
+        os.dup2(saved, descriptor)
+        os.close(saved)
+
+
 def import_tensorflow() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", CUDA_VISIBLE_DEVICES="")
-    # Its libraries log as they load and first run, whatever the level.
-    standard_error = os.dup(2)
     try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        tf = importlib.import_module("tensorflow")
-        tf.get_logger().setLevel("ERROR")
-        with tf.compat.v1.Session(graph=tf.Graph()) as session:
-            session.run(tf.no_op())
+        # Its libraries log as they load and first run, whatever the level.
+        with Path(os.devnull).open("w") as nowhere, redirected(2, to=nowhere.fileno()):
+            tf = importlib.import_module("tensorflow")
+            tf.get_logger().setLevel("ERROR")
+            with tf.compat.v1.Session(graph=tf.Graph()) as session:
+                session.run(tf.no_op())
     except ImportError as error:
         raise VerifyError(
             f"verify needs TensorFlow, which {sys.executable} cannot import ({error}); "
             "install it there, or set GRAPHSHARD_PYTHON to a Python that has it"
         ) from error
-    finally:
-        os.dup2(standard_error, 2)
-        os.close(standard_error)
 
 
 def printable(text: str) -> str:
@@ -95,7 +103,9 @@ def main(command: str, arguments: Sequence[str]) -> int:
             import_tensorflow()
             from graphshard.verify.verification import verify
 
-            report = verify(original, rewritten, options, Path(scratch))
+            # What a model prints must not mix with the report.
+            with redirected(1, to=2):
+                report = verify(original, rewritten, options, Path(scratch))
     except VerifyError as error:
         print(f"graphshard: {printable(str(error))}", file=sys.stderr)
         return error.status

@@ -1,6 +1,8 @@
 """The inputs of the calls: given in a file, or drawn from a seed."""
 
 import argparse
+import math
+import re
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphshard.verify.errors import VerifyError
+from graphshard.verify.examples import WORDS, draw_example, parsed_features
 from graphshard.verify.model import Call, Model, Tensors
 
 
@@ -45,7 +48,11 @@ class InputSource:
         # Integers are mostly indices. Drawn from a wide range, they reach every shard of a table.
         self.integers_below = largest_table(model)
         self.drew_integers = False
-        self.strings_are_examples = any("Example" in n.op for n in model.nodes_run_by(keys))
+        # An input of unknown rank is tried as a vector, then as a scalar.
+        self.guessed_shape: tuple[int, ...] = (options.batch,)
+        self.guessed: set[str] = set()
+        parses = any(node.op.startswith("ParseExample") for node in model.nodes_run_by(keys))
+        self.features = parsed_features(model.meta.graph_def) if parses else {}
         names = {name for inputs in self.inputs.values() for name in inputs}
         known = names | {f"{key}/{name}" for key in keys for name in self.inputs[key]}
         if strays := sorted({*self.given, *self.shapes} - known):
@@ -59,6 +66,43 @@ class InputSource:
             for key, inputs in self.inputs.items()
         ]
 
+    def relax(self, complaint: str) -> bool:
+        """After the model refused the calls: whether there are other inputs to try."""
+        if self.learn_shape(complaint):
+            return True
+        stated = re.search(r"\[0, (\d+)\)", complaint)
+        if self.guessed and self.guessed_shape and not stated:
+            self.guessed_shape = ()
+            return True
+        bound = self.integers_below
+        self.integers_below = max(
+            int(stated[1]) if stated and int(stated[1]) < bound else bound // 16, 2
+        )
+        return self.drew_integers and self.integers_below < bound
+
+    def learn_shape(self, complaint: str) -> bool:
+        """TensorFlow may infer a shape that the signature does not state."""
+        told = re.search(r"for Tensor (\S+), which has shape \(([\d, None]*)\)", complaint)
+        for inputs in self.inputs.values():
+            for name, info in inputs.items():
+                if told and info.name == told[1] and name in self.guessed:
+                    sizes = re.findall(r"\d+|None", told[2])
+                    self.shapes[name] = tuple(
+                        self.options.batch if s == "None" else int(s) for s in sizes
+                    )
+                    self.guessed.remove(name)
+                    return True
+        return False
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"'{name}' has no known shape and was drawn as {list(self.guessed_shape)}"
+            for name in sorted(self.guessed)
+        ]
+        if self.drew_integers:
+            notes.append(f"integer inputs were drawn from 0 to {self.integers_below - 1}")
+        return notes
+
     def value(self, signature: str, name: str, step: int) -> np.ndarray[Any, Any]:
         info = self.inputs[signature][name]
         if not info.name:
@@ -68,9 +112,8 @@ class InputSource:
                 return self.given[key]
         shape = self.shapes.get(f"{signature}/{name}", self.shapes.get(name))
         if shape is None and info.tensor_shape.unknown_rank:
-            raise VerifyError(
-                f"the input '{name}' has no known shape; give --input-shape or --inputs"
-            )
+            self.guessed.add(name)
+            shape = self.guessed_shape
         stated = [dim.size for dim in info.tensor_shape.dim]
         if shape is None:
             shape = tuple(self.options.batch if size < 0 else size for size in stated)
@@ -99,10 +142,11 @@ class InputSource:
             values = random.integers(1, 4, shape)
         elif dtype.is_bool:
             values = random.integers(0, 2, shape)
+        elif dtype == tf.string and self.features:
+            records = [draw_example(self.features, random) for _ in range(math.prod(shape))]
+            values = np.array(records, object).reshape(shape)
         elif dtype == tf.string:
-            # No bytes at all are a valid tf.Example.
-            words = [b""] if self.strings_are_examples else [b"a", b"the", b"of it", b"1", b"42"]
-            values = np.array(words, object)[random.integers(0, len(words), shape)]
+            values = np.array(WORDS, object)[random.integers(0, len(WORDS), shape)]
         else:
             raise VerifyError(f"the input '{name}' is of type {dtype.name}, which cannot be drawn")
         return np.asarray(values, dtype.as_numpy_dtype)

@@ -81,6 +81,9 @@ class Model:
         self.devices, self.moved = move_to_local_cpus(self.meta.graph_def)
         if self.devices > MOST_DEVICES:
             raise VerifyError(f"{self.name}: it names {self.devices} devices, too many to imitate")
+        restores = self.meta.saver_def.restore_op_name or "variables" in self.meta.collection_def
+        if restores and not any((self.folder / "variables").iterdir()):
+            raise VerifyError(f"{self.name}: its variables have no values; give --checkpoint")
         file.write_bytes(saved.SerializeToString())
         self.signatures = {
             key: signature
@@ -131,7 +134,7 @@ class Model:
             try:
                 tf.compat.v1.saved_model.load(session, tags, str(self.folder))
                 outputs = [self.call(session, call) for call in calls]
-                if not saver.save_tensor_name or not any((self.folder / "variables").iterdir()):
+                if not saver.save_tensor_name:
                     return Outcome(outputs, None)
                 session.run(saver.save_tensor_name, {saver.filename_tensor_name: str(checkpoint)})
             except (tf.errors.OpError, ValueError, KeyError, TypeError, RuntimeError) as error:

@@ -1,7 +1,6 @@
 """Makes the same calls on both models, and compares their outputs and their variables."""
 
 import argparse
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -65,18 +64,15 @@ def refuse_unsafe(model: Model, keys: list[str]) -> None:
 
 
 def run_original(model: Model, source: InputSource, checkpoint: Path) -> tuple[list[Call], Outcome]:
-    """Narrows the range of drawn integers until the model takes them."""
+    """Draws other inputs until the model takes them."""
     while True:
         calls = source.calls()
         try:
             return calls, model.run(calls, checkpoint, soft_placement=True)
         except CallError as error:
-            bound = source.integers_below
-            if not source.drew_integers or bound <= 2:
-                raise VerifyError(f"{error}\nGive inputs that it takes with --inputs.") from error
-            stated = re.search(r"\[0, (\d+)\)", str(error))
-            narrower = int(stated[1]) if stated and int(stated[1]) < bound else bound // 16
-            source.integers_below = max(narrower, 2)
+            if not source.relax(str(error)):
+                advice = "Give inputs that it takes with --inputs or --input-shape."
+                raise VerifyError(f"{error}\n{advice}") from error
 
 
 def compare_all(
@@ -128,8 +124,7 @@ def verify(
     again = (
         original.run(calls, scratch / "again", soft_placement=True) if report.unseeded_ops else None
     )
-    if source.drew_integers:
-        report.notes.append(f"integer inputs were drawn from 0 to {source.integers_below - 1}")
+    report.notes += source.notes()
     if not options.signature and (
         absent := [key for key in original.signatures if key not in keys]
     ):
@@ -138,6 +133,8 @@ def verify(
         label = f"step {call.step}, signature '{call.signature}', output"
         repeated = again.outputs[i] if again else None
         compare_all(report, label, want.outputs[i], got.outputs[i], repeated, options.tolerance)
+    if not want.checkpoint and any("Var" in node.op for node in original.nodes_run_by(keys)):
+        report.notes.append("the original has no saver, so its variables were not compared")
     if want.checkpoint:
         saved, repeated_saved = (
             Checkpoint(want.checkpoint),
