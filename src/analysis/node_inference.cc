@@ -1,0 +1,114 @@
+#include "analysis/node_inference.h"
+
+#include "analysis/folding.h"
+#include "ops/description.h"
+
+namespace graphshard {
+namespace {
+
+// The shapes that TensorFlow noted when it built the graph fill the gaps in ours. A noted batch size
+// is not taken, as a model may be fed another.
+void take_noted_shapes(const Node& node, std::span<Facts> results, const Rule& rule) {
+  std::vector<StaticShape> noted;
+  for (size_t r = 0; r < results.size(); ++r) {
+    Facts& facts = results[r];
+    const auto is_unknown = [](Dim size) { return size.is_unknown(); };
+    if (facts.has_rank && std::none_of(facts.dims.begin(), facts.dims.end(), is_unknown)) continue;
+    if (noted.empty()) noted = node.attr("_output_shapes").shapes();
+    if (noted.size() != results.size() || !noted[r].dims) continue;
+    const Facts hint = Facts::of(noted[r]);
+    if (!facts.has_rank) facts = Facts::of(Dims(hint.dims.size(), Dim::unknown()));
+    for (int d = 1; d < facts.rank() && facts.rank() == hint.rank(); ++d) {
+      const bool is_whole = rule.factor_of(node.num_inputs() + static_cast<int>(r), d) == kWhole;
+      if (facts.dims[d].is_unknown() && is_whole) facts.dims[d] = hint.dims[d];
+    }
+  }
+}
+
+// Results that run along one factor share its symbol.
+void name_factor_sizes(Node& node, std::span<const Facts* const> operands, std::span<Facts> results,
+                       Rule& rule, Symbols& symbols) {
+  for (int r = 0; r < std::ssize(results); ++r) {
+    const int tensor = node.num_inputs() + r;
+    for (int d = 0; d < results[r].rank() && !results[r].is_handle(); ++d) {
+      const int factor = rule.factor_of(tensor, d);
+      if (!results[r].dims[d].is_unknown() || factor == kWhole) continue;
+      Dim& size = rule.factors[factor].size;
+      if (rule.factors[factor].resizes) continue;
+      if (!size.is_unknown()) {
+        results[r].dims[d] = size;
+        continue;
+      }
+      results[r].dims[d] = size = symbols.add(node.output(r), d);
+      Dims covered;
+      for (const DimDetail& detail : rule.details) {
+        if (!detail.may_broadcast || rule.factor_of(detail.tensor, detail.dimension) != factor) continue;
+        covered.push_back(operands[detail.tensor]->dims[detail.dimension]);
+        if (const auto id = symbols.sole_symbol(covered.back())) {
+          const Dims& further = symbols.at(*id).covers;
+          covered.insert(covered.end(), further.begin(), further.end());
+        }
+      }
+      constexpr size_t kMostCovered = 16;
+      covered.resize(std::min(covered.size(), kMostCovered));
+      symbols.at(*symbols.sole_symbol(size)).covers = std::move(covered);
+    }
+  }
+}
+
+void finish_results(Node& node, std::span<const Facts* const> operands, std::span<Facts> results,
+                    Rule& rule, Symbols& symbols) {
+  take_noted_shapes(node, results, rule);
+  name_factor_sizes(node, operands, results, rule, symbols);
+  for (int r = 0; r < std::ssize(results); ++r) name_unknown_sizes(node.output(r), results[r], symbols);
+}
+
+}  // namespace
+
+void name_unknown_sizes(Value tensor, Facts& facts, Symbols& symbols) {
+  for (int d = 0; d < facts.rank(); ++d) {
+    if (facts.dims[d].is_unknown() || facts.dims[d].scale < 0) facts.dims[d] = symbols.add(tensor, d);
+  }
+}
+
+NodeInference infer_whole_node(Node& node, std::span<const Facts* const> operands,
+                               std::span<Facts> results, Symbols& symbols, std::string_view reason) {
+  NodeInference inference;
+  inference.rule.tensors.resize(operands.size() + results.size());
+  inference.rule.why_whole = reason;
+  for (const Facts* const& operand : operands) {
+    if (!operand->is_handle()) continue;
+    inference.ignored_containers.push_back(operand->container);
+    inference.rule.handles.push_back(static_cast<int>(&operand - operands.data()));
+  }
+  for (Facts& result : results) {
+    if (result.is_handle()) inference.ignored_containers.push_back(result.container);
+    result = result.is_handle() ? Facts{.has_rank = true, .container = result.container} : Facts();
+  }
+  finish_results(node, operands, results, inference.rule, symbols);
+  return inference;
+}
+
+NodeInference infer_node(Node& node, std::span<const Facts* const> operands,
+                         std::span<Facts> results, Symbols& symbols, Containers& containers) {
+  const OpRow* row = find_op_row(node.op());
+  if (row == nullptr) return infer_whole_node(node, operands, results, symbols, "it has no rule");
+  OpContext context(node, operands, results, symbols, containers);
+  try {
+    describe_op(*row, context);
+  } catch (const NoRule& refusal) {
+    return infer_whole_node(node, operands, results, symbols, refusal.reason);
+  }
+  NodeInference inference{context.finish(), context.equated(), {}};
+  for (int i = 0; i < std::ssize(operands); ++i) {
+    if (operands[i]->is_handle() && !context.took_handle(i)) {
+      inference.ignored_containers.push_back(operands[i]->container);
+      inference.rule.tensors[i].clear();
+    }
+  }
+  finish_results(node, operands, results, inference.rule, symbols);
+  fold_contents(node, operands, results, symbols);
+  return inference;
+}
+
+}  // namespace graphshard

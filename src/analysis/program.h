@@ -1,0 +1,65 @@
+// A model in the form that the partitioner reads. `passes/tidy.h` makes it.
+//
+// Each entry point is a function without calls. Control flow takes two forms, whose functions, the
+// *regions*, belong to one node each:
+//   _Loop(go_on, carried..., invariant...)   its body maps all of these to go_on and the carried
+//   Case(index, invariant...)                each branch maps the invariants to the results
+// A variable is named by a VarHandleOp in the region that uses it. Control edges do nothing but
+// order side effects.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/module.h"
+
+namespace graphshard {
+
+struct Variable {
+  std::string name;  // Its shared_name, and its container's name if it has one.
+  DataType type;
+  StaticShape shape;
+  // The names that layouts may call it by: its nodes' and its checkpoint keys too.
+  std::vector<std::string> names = {};
+  // Its handle goes where it cannot be followed, so it stays whole on the first device.
+  bool is_opaque = false;
+};
+
+struct Entry {
+  std::string key;
+  Function* function;
+};
+
+struct Program {
+  Module* module;
+  std::vector<Entry> entries = {};
+  std::vector<Variable> variables = {};
+};
+
+inline constexpr std::string_view kLoopOp = "_Loop";
+// On a VarHandleOp: its number in `Program::variables`.
+inline constexpr std::string_view kVariableAttr = "_variable";
+// On an entry's argument: the shape that it is fed with.
+inline constexpr std::string_view kFedShapeAttr = "_fed_shape";
+// On an Identity that stands for a tensor which the user named.
+inline constexpr std::string_view kMarkAttr = "_mark";
+
+void register_loop_op(Module& module);
+
+inline bool has_regions(const Node& node) { return node.is(kLoopOp) || node.is("Case"); }
+std::vector<Function*> regions_of(const Node& node);
+// How many of a region's arguments change from one iteration to the next.
+inline int num_carried(const Node& owner) { return owner.is(kLoopOp) ? owner.num_outputs() : 0; }
+// The owner's operand for a region's argument.
+inline int operand_for_arg(const Node& owner, size_t arg) {
+  return static_cast<int>(arg) + (owner.is(kLoopOp) ? 0 : 1);
+}
+
+// What a function's results and effects need, in order, with its arguments first.
+std::vector<Node*> region_order(Function& function);
+
+// Declares an op of graphshard's own. Arguments are spelt "name:T" or "name:*Types".
+void register_op(Module& module, std::string_view name, const std::vector<std::string_view>& inputs,
+                 std::string_view output);
+
+}  // namespace graphshard

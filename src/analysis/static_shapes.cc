@@ -1,0 +1,186 @@
+#include "analysis/static_shapes.h"
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+
+#include "analysis/node_inference.h"
+#include "ir/module.h"
+#include "ir/traversal.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace graphshard {
+namespace {
+
+// Variables keep their declared shapes; nothing is known of what other containers hold.
+class DeclaredVariables : public Containers {
+ public:
+  int add(const StaticShape& shape) {
+    shapes_.push_back(Facts::of(shape));
+    return static_cast<int>(shapes_.size()) - 1;
+  }
+  int create(const Node& /*creator*/) override { return add({}); }
+  int variable(const Node& handle) override { return add(handle.attr("shape").shape()); }
+  Facts read(int container) override { return shapes_[container]; }
+  void write(int /*container*/, const Facts& /*element*/) override {}
+  void declare(int /*container*/, const Facts& /*element*/) override {}
+  void forget_contents(int /*container*/) override {}
+  void merge(int /*a*/, int /*b*/) override {}
+
+ private:
+  std::vector<Facts> shapes_;
+};
+
+// Ops whose results all have the shape of their first operand.
+bool keeps_first_shape(std::string_view op) {
+  static const absl::flat_hash_set<std::string_view> kOps = [] {
+    const std::vector<std::string_view> ops = split(
+        "Assign AssignAdd AssignSub CollectivePermute CrossReplicaSum Enter Exit GuaranteeConst "
+        "LoopCond NextIteration Print RefEnter RefExit RefIdentity RefNextIteration RefSwitch Switch "
+        "TPUReplicatedInput TPUReplicatedOutput XlaAllReduce XlaSharding _SwitchN",
+        ' ');
+    return absl::flat_hash_set<std::string_view>(ops.begin(), ops.end());
+  }();
+  return kOps.contains(op);
+}
+
+// What holds for both.
+Facts common_facts(const Facts& a, const Facts& b) {
+  if (!a.has_rank || !b.has_rank || a.rank() != b.rank()) return {};
+  Facts both = Facts::of(a.dims);
+  for (int d = 0; d < a.rank(); ++d) {
+    if (a.dims[d] != b.dims[d] || !a.dims[d].is_static()) both.dims[d] = Dim::unknown();
+  }
+  if (a.container == b.container) both.container = a.container;
+  return both;
+}
+
+}  // namespace
+
+class StaticShapes::Walk {
+ public:
+  Walk(Graph& graph, std::span<const StaticShape> arg_shapes)
+      : first_result_(graph.id_limit(), kNotReached) {
+    for (size_t i = 0; graph.function() != nullptr && i < arg_shapes.size(); ++i) {
+      if (i < graph.function()->args().size()) given_[graph.function()->args()[i]] = arg_shapes[i];
+    }
+    std::vector<Node*> order;
+    try {
+      order = topological_order(graph);
+    } catch (const Error&) {
+      return;
+    }
+    // A loop's Merge is first taken to keep the shape that it enters with.
+    do {
+      facts_.clear();
+      facts_.reserve(order.size());
+      std::fill(first_result_.begin(), first_result_.end(), kNotReached);
+      for (Node* node : order) visit(*node);
+    } while (widen_merges(order));
+  }
+
+  const Facts& facts(Value value) const {
+    const uint32_t id = value.node->id();
+    if (id >= first_result_.size() || first_result_[id] == kNotReached) return unknown_;
+    const size_t at = first_result_[id] + value.index;
+    return at < facts_.size() && value.index < value.node->num_outputs() ? facts_[at] : unknown_;
+  }
+
+  StaticShape held_by(Value handle) {
+    const Facts& known = facts(handle);
+    return known.is_handle() ? variables_.read(known.container).static_shape() : StaticShape();
+  }
+
+ private:
+  static constexpr size_t kNotReached = SIZE_MAX;
+
+  void visit(Node& node) {
+    const size_t first = facts_.size();
+    facts_.resize(first + node.num_outputs());
+    first_result_[node.id()] = first;
+    const std::span<Facts> results(facts_.data() + first, facts_.size() - first);
+    if (results.empty()) return;
+    operands_.clear();
+    for (const Value input : node.inputs()) operands_.push_back(&facts(input));
+    if (visit_without_description(node, results)) return;
+    // A description would refuse these by an exception, which is slow.
+    const auto has_rank = [](const Facts* operand) { return operand->has_rank; };
+    try {
+      if (std::all_of(operands_.begin(), operands_.end(), has_rank) || node.is("Reshape") ||
+          node.op().starts_with("Shape")) {
+        infer_node(node, operands_, results, symbols_, variables_);
+        return;
+      }
+    } catch (const Error&) {
+      std::fill(results.begin(), results.end(), Facts());
+    }
+    infer_whole_node(node, operands_, results, symbols_, "");
+  }
+
+  bool visit_without_description(Node& node, std::span<Facts> results) {
+    if (const auto given = given_.find(&node); given != given_.end()) {
+      results[0] = Facts::of(given->second);
+      if (node.output().type() == DataType::kResource) {
+        results[0] = {.has_rank = true, .container = variables_.add(given->second)};
+      }
+    } else if (node.op().ends_with("Merge") && results.size() == 2 && !operands_.empty()) {
+      results[0] = merged_facts(node);
+      results[1] = Facts::of(Dims());
+    } else if (keeps_first_shape(node.op()) && !operands_.empty()) {
+      std::fill(results.begin(), results.end(), *operands_[0]);
+      for (Facts& result : results) result.has_contents &= !node.op().starts_with("TPU");
+    } else if (node.is("IdentityN") && operands_.size() == results.size()) {
+      for (size_t i = 0; i < results.size(); ++i) results[i] = *operands_[i];
+    } else if (const auto noted = node.attr("output_shapes").shapes(); noted.size() == results.size()) {
+      for (size_t i = 0; i < results.size(); ++i) results[i] = Facts::of(noted[i]);
+    } else {
+      return false;
+    }
+    for (int i = 0; i < std::ssize(results); ++i) name_unknown_sizes(node.output(i), results[i], symbols_);
+    return true;
+  }
+
+  Facts merged_facts(const Node& merge) const {
+    if (const auto widened = widened_.find(&merge); widened != widened_.end()) return widened->second;
+    std::optional<Facts> merged;
+    for (const Value input : merge.inputs()) {
+      if (input.node->op().ends_with("NextIteration")) continue;
+      merged = common_facts(merged.value_or(facts(input)), facts(input));
+    }
+    return merged.value_or(Facts());
+  }
+
+  bool widen_merges(const std::vector<Node*>& order) {
+    bool changed = false;
+    for (Node* node : order) {
+      if (!node->op().ends_with("Merge") || node->num_outputs() != 2) continue;
+      Facts merged = facts(node->output());
+      for (const Value input : node->inputs()) merged = common_facts(merged, facts(input));
+      if (merged.static_shape() == facts(node->output()).static_shape()) continue;
+      merged.container = Facts::kNoContainer;
+      widened_[node] = merged;
+      changed = true;
+    }
+    return changed;
+  }
+
+  Symbols symbols_;
+  DeclaredVariables variables_;
+  absl::flat_hash_map<const Node*, StaticShape> given_;
+  absl::flat_hash_map<const Node*, Facts> widened_;
+  std::vector<size_t> first_result_;
+  std::vector<Facts> facts_;
+  std::vector<const Facts*> operands_;
+  Facts unknown_;
+};
+
+StaticShapes::StaticShapes(Graph& graph, std::span<const StaticShape> arg_shapes)
+    : walk_(std::make_unique<Walk>(graph, arg_shapes)) {}
+
+StaticShapes::~StaticShapes() = default;
+
+StaticShape StaticShapes::of(Value value) const { return walk_->facts(value).static_shape(); }
+
+StaticShape StaticShapes::held_by(Value handle) const { return walk_->held_by(handle); }
+
+}  // namespace graphshard

@@ -1,0 +1,55 @@
+#include "ops/description.h"
+
+#include <absl/container/flat_hash_map.h>
+
+#include "ops/families.h"
+#include "ops/notation.h"
+#include "support/text.h"
+
+namespace graphshard {
+namespace {
+
+struct OpIndex {
+  OpIndex() {
+    for (const OpFamily& family : op_families()) {
+      for (const OpRow& row : family.rows) {
+        if (row.describe == nullptr) notations.try_emplace(&row, row.notation);
+        for (const std::string_view op : split(row.ops, ' ')) {
+          if (!rows.try_emplace(op, &row).second) fail("internal error: {} has two rows", op);
+        }
+      }
+    }
+  }
+
+  absl::flat_hash_map<std::string_view, const OpRow*> rows;
+  absl::flat_hash_map<const OpRow*, Notation> notations;
+};
+
+const OpIndex& op_index() {
+  static const OpIndex kIndex;
+  return kIndex;
+}
+
+}  // namespace
+
+const std::vector<OpFamily>& op_families() {
+  static const std::vector<OpFamily> kFamilies = {
+      elementwise_ops(), contraction_ops(),   reduction_ops(), shape_ops(),  slicing_ops(),
+      indexing_ops(),    normalization_ops(), window_ops(),    batched_ops(), random_ops(),
+      variable_ops(),    collection_ops(),    unsplit_ops(),
+  };
+  return kFamilies;
+}
+
+const OpRow* find_op_row(std::string_view op) {
+  const auto found = op_index().rows.find(op);
+  return found == op_index().rows.end() ? nullptr : found->second;
+}
+
+void describe_op(const OpRow& row, OpContext& context) {
+  if (row.effect == Effect::kWritesVariables) context.writes_through_handle();
+  if (row.describe != nullptr) return row.describe(context);
+  op_index().notations.at(&row).apply(context);
+}
+
+}  // namespace graphshard

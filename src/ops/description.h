@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "ops/op_context.h"
+
+namespace graphshard {
+
+// What a stateful op does beside computing its results. A stateful op that says nothing keeps its
+// place among all other such ops.
+enum class Effect : uint8_t {
+  kDefault,
+  kReadsVariables,
+  kWritesVariables,
+  kDrawsNumbers,
+  // It runs once, on the first device; the description gives only its results' shapes.
+  kRunsOnce,
+  // The same, for a random op: it needs no place among the side effects.
+  kDrawsOnce,
+};
+
+using DescribeFunction = void (*)(OpContext&);
+
+// One row of an op table: ops that share a description.
+struct OpRow {
+  OpRow(std::string_view names, std::string_view text, Effect side_effect = Effect::kDefault)
+      : ops(names), notation(text), effect(side_effect) {}
+  // `summary` stands for the code in docs/ops.md.
+  OpRow(std::string_view names, DescribeFunction code, std::string_view summary,
+        Effect side_effect = Effect::kDefault)
+      : ops(names), notation(summary), describe(code), effect(side_effect) {}
+
+  std::string_view ops;       // Separated by spaces.
+  std::string_view notation;  // See notation.h.
+  DescribeFunction describe = nullptr;
+  Effect effect;
+};
+
+struct OpFamily {
+  std::string_view name;
+  std::vector<OpRow> rows;
+};
+
+const std::vector<OpFamily>& op_families();
+
+// Null if no table has the op.
+const OpRow* find_op_row(std::string_view op);
+
+// Raises NoRule where the node must run whole, and an Error where its shapes cannot fit.
+void describe_op(const OpRow& row, OpContext& context);
+
+}  // namespace graphshard

@@ -1,0 +1,132 @@
+#include "ops/families.h"
+
+namespace graphshard {
+namespace {
+
+// Lists and optionals can be added and zeroed; the result is like its operands.
+bool describe_like_handles(OpContext& c) {
+  if (!c.facts(0).is_handle()) return false;
+  const int container = c.container(0);
+  for (int i = 1; i < c.num_operands(); ++i) c.containers().merge(container, c.container(i));
+  c.containers().forget_contents(container);
+  c.result_handle(0, container);
+  return true;
+}
+
+void add_n(OpContext& c) {
+  if (describe_like_handles(c)) return;
+  const Axes axes = c.operand(0);
+  for (int i = 1; i < c.num_operands(); ++i) c.bind(i, axes);
+  c.result(0, axes);
+  c.set_linearity(Linearity::kSum);
+}
+
+void zeros_like(OpContext& c) {
+  if (!describe_like_handles(c)) c.result(0, c.operand(0));
+}
+
+void identity(OpContext& c) {
+  if (c.facts(0).is_handle()) return c.result_handle(0, c.container(0));
+  c.result(0, c.operand(0));
+  c.set_linearity(Linearity::kInFirst);
+}
+
+void ensure_shape(OpContext& c) {
+  const Facts promised = Facts::of(c.attr("shape").shape());
+  if (!c.facts(0).has_rank && promised.has_rank) return c.result(0, OpContext::whole(promised.dims));
+  Axes axes = c.operand(0);
+  for (int d = 0; d < promised.rank() && promised.dims.size() == axes.size(); ++d) {
+    if (!promised.dims[d].is_static()) continue;
+    // Only a whole dimension can be held against a size that it is not known to have.
+    if (axes[d].size != promised.dims[d]) c.keep_whole(axes[d]);
+    c.needs_code(axes[d]);
+    axes[d].size = promised.dims[d];
+  }
+  c.result(0, axes);
+  c.lower_with("ensure_shape");
+}
+
+// The condition is a scalar, one flag for each row, or one for each element.
+void select_rows(OpContext& c) {
+  const Axes axes = c.operand(1);
+  c.bind(2, axes);
+  c.bind(0, part(axes, 0, c.rank(0)));
+  c.result(0, axes);
+}
+
+// Each operand is a scalar or has the result's shape.
+void scalar_or_same(OpContext& c) {
+  Axes axes;
+  for (int i = 0; i < c.num_operands(); ++i) {
+    if (c.rank(i) == 0) continue;
+    if (axes.empty()) axes = c.free(c.dims(i));
+    c.bind(i, axes);
+  }
+  c.result(0, axes);
+}
+
+void compare_equal(OpContext& c) {
+  if (!c.attr("incompatible_shape_error").boolean()) {
+    if (c.dims(0) != c.dims(1) && c.rank(0) > 0 && c.rank(1) > 0) {
+      throw NoRule{"its operands' shapes need not fit"};
+    }
+  }
+  c.result(0, c.broadcast(std::array{0, 1}));
+}
+
+// A wider type takes the last dimension up; a narrower one adds a dimension.
+void bitcast(OpContext& c) {
+  const int from = byte_size(c.attr("T").type());
+  const int to = byte_size(c.attr("type").type());
+  Axes axes = c.operand(0);
+  if (from > to && to > 0) axes.push_back(OpContext::whole(from / to));
+  if (from < to && !axes.empty()) axes.pop_back();
+  c.result(0, axes);
+}
+
+}  // namespace
+
+OpFamily elementwise_ops() {
+  return {
+      "Element by element",
+      {
+          {"Abs Acos Acosh Angle Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e "
+           "BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Bucketize "
+           "Cast Ceil CheckNumerics CheckNumericsV2 ComplexAbs Cos Cosh Dawsn Digamma Elu Erf Erfc "
+           "Erfinv Exp Expint Expm1 FakeQuantWithMinMaxArgs Floor FresnelCos FresnelSin Inv Invert "
+           "IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot Ndtri OnesLike "
+           "PopulationCount Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh "
+           "Softplus Softsign Spence Sqrt Square Tan Tanh",
+           "... -> ..."},
+          {"Conj DeepCopy Imag Neg Real Snapshot", "... -> ...; linear"},
+          {"Identity PreventGradient StopGradient", identity, "... -> ...; linear"},
+          {"EnsureShape", ensure_shape, "... -> ..."},
+          {"ZerosLike", zeros_like, "... -> ..."},
+          {"Bitcast", bitcast, "all dimensions but the one that holds a value's parts"},
+          {"Add AddV2 Sub", "*, * -> *; additive"},
+          {"AddN AccumulateNV2", add_n, "..., ... -> ...; additive"},
+          {"Atan2 BitwiseAnd BitwiseOr BitwiseXor Complex Div DivNoNan FloorDiv FloorMod Greater "
+           "GreaterEqual Igamma IgammaGradA Igammac LeftShift Less LessEqual LogicalAnd LogicalOr "
+           "Maximum Minimum Mod Mul MulNoNan NextAfter Polygamma Pow RandomGammaGrad RealDiv "
+           "RightShift SelectV2 SquaredDifference TruncateDiv TruncateMod Xdivy Xlog1py Xlogy Zeta",
+           "*, * -> *"},
+          {"Equal NotEqual", compare_equal, "*, * -> *"},
+          {"ApproximateEqual EluGrad FakeQuantWithMinMaxArgsGradient InvGrad LeakyReluGrad "
+           "ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad "
+           "SoftsignGrad SqrtGrad TanhGrad",
+           "..., ... -> ..."},
+          {"Select", select_rows, "all dimensions; the condition may be of rows"},
+          {"Betainc ClipByValue StringJoin", scalar_or_same, "all dimensions; operands may be scalars"},
+          {"BiasAdd", "n ... c, c -> n ... c; channels"},
+          {"BiasAddV1", "... c, c -> ... c"},
+          {"FakeQuantWithMinMaxVars", "..., - -> ..."},
+          {"FakeQuantWithMinMaxVarsPerChannel", "... c, c -> ... c"},
+          {"AsString DecodeBase64 EncodeBase64 StaticRegexFullMatch StaticRegexReplace "
+           "StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast "
+           "StringToHashBucketStrong StringToNumber StringUpper UnicodeScript UnicodeTranscode",
+           "... -> ..."},
+          {"RegexFullMatch RegexReplace", "..., - -> ..."},
+      }};
+}
+
+}  // namespace graphshard

@@ -1,0 +1,69 @@
+#include "ops/families.h"
+
+namespace graphshard {
+namespace {
+
+// The kernel would take its statistics from one shard, and gives NaN for an empty one.
+Axis bind_batch_norm(OpContext& c, const Axes& image) {
+  c.require_rank(0, 4, 5);
+  const size_t channel = c.attr("data_format").string().starts_with("NC") ? 1 : image.size() - 1;
+  for (const Axis& axis : image) c.needs_code(axis);
+  c.result(0, image);
+  return image[channel];
+}
+
+// Vectors that the op has no use for may be empty.
+void bind_per_channel(OpContext& c, int operand, Axis channel) {
+  if (c.rank(operand) == 1 && !c.dims(operand)[0].is(0)) c.bind(operand, {channel});
+}
+
+void batch_norm(OpContext& c) {
+  const Axes image = c.operand(0);
+  const Axis channel = bind_batch_norm(c, image);
+  const bool ignores_moving_statistics =
+      c.attr("is_training").boolean() && c.attr("exponential_avg_factor").real() == 1;
+  for (int i = 1; i < 5; ++i) {
+    if (i < 3 || !ignores_moving_statistics) bind_per_channel(c, i, channel);
+    if (i < c.num_results()) c.result(i, {channel});
+  }
+  c.always_lower_with("batch_norm");
+}
+
+void batch_norm_grad(OpContext& c) {
+  const Axes image = c.operand(0);
+  c.bind(1, image);
+  const Axis channel = bind_batch_norm(c, image);
+  for (int i = 2; i < 5; ++i) bind_per_channel(c, i, channel);
+  c.result(1, {channel});
+  c.result(2, {channel});
+  c.always_lower_with("batch_norm_grad");
+}
+
+void cross_entropy(OpContext& c) {
+  const Axes axes = c.broadcast(std::array{0, 1});
+  if (axes.size() != 2) fail_at(c.node(), "its logits must have 2 dimensions");
+  c.needs_code(axes[1]);
+  c.result(0, {axes[0]});
+  c.result(1, axes);
+  c.lower_with("cross_entropy");
+}
+
+}  // namespace
+
+OpFamily normalization_ops() {
+  constexpr std::string_view kWholeBatch = "all dimensions, with the statistics of the whole batch";
+  return {"Normalisation and losses",
+          {
+              {"Softmax LogSoftmax", "... c -> ... c; code softmax c"},
+              {"SparseSoftmaxCrossEntropyWithLogits",
+               "n c, n -> n, n c; code sparse_cross_entropy c"},
+              {"SoftmaxCrossEntropyWithLogits", cross_entropy, "n c, n c -> n, n c"},
+              {"FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", batch_norm, kWholeBatch},
+              {"FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3", batch_norm_grad,
+               kWholeBatch},
+              {"BatchNormWithGlobalNormalization", "n h w c, c -> n h w c"},
+              {"LRN LRNGrad", "n h w c -> n h w c; whole c"},
+          }};
+}
+
+}  // namespace graphshard

@@ -1,0 +1,34 @@
+// Random ops give the numbers of the unsharded model. Philox numbers follow from their place in
+// the tensor, so a shard of the first dimension can draw just its own.
+#include "ops/families.h"
+
+namespace graphshard {
+namespace {
+
+void drawn_by_rows(OpContext& c) {
+  const Axes axes = c.free(c.elements(0));
+  const auto* first = std::find_if(axes.begin(), axes.end(), [](Axis a) { return !a.size.is(1); });
+  for (const Axis& axis : axes) {
+    if (&axis != first) c.keep_whole(axis);
+  }
+  c.result(0, axes);
+  c.always_lower_with("random");
+}
+
+}  // namespace
+
+OpFamily random_ops() {
+  constexpr std::string_view kRows = "the first dimension; each shard draws only its own numbers";
+  return {"Random numbers",
+          {
+              {"RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal", drawn_by_rows,
+               kRows, Effect::kDrawsNumbers},
+              {"StatelessRandomNormal StatelessRandomNormalV2 StatelessRandomUniform "
+               "StatelessRandomUniformFullInt StatelessRandomUniformFullIntV2 "
+               "StatelessRandomUniformInt StatelessRandomUniformIntV2 StatelessRandomUniformV2 "
+               "StatelessTruncatedNormal StatelessTruncatedNormalV2",
+               drawn_by_rows, kRows},
+          }};
+}
+
+}  // namespace graphshard

@@ -1,0 +1,89 @@
+// How one node's work can be divided. Its loops are *factors*, as the letters of an einsum are;
+// each dimension of each operand and result runs along one factor, or must stay whole.
+#pragma once
+
+#include <absl/container/inlined_vector.h>
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "ops/dim.h"
+
+namespace graphshard {
+
+enum class Reduction : uint8_t { kNone, kAdd, kMul, kMin, kMax, kAll, kAny };
+
+std::string_view reduction_name(Reduction reduction);
+
+struct Factor {
+  Dim size;
+  // How the results that lack this factor combine across its shards.
+  Reduction reduction = Reduction::kNone;
+  // Splitting it takes the rule's own lowering, not just the op on each shard.
+  bool needs_code = false;
+  // Its dimensions differ in size, as a convolution's input and output do.
+  bool resizes = false;
+  // The least size that the kernel takes. A smaller shard is padded with zeros.
+  int64_t least = 0;
+};
+
+inline constexpr int kWhole = -1;
+
+// A dimension that is more than its factor.
+struct DimDetail {
+  int tensor;
+  int dimension;
+  Dim minor = 1;               // The dimension is the factor times this, the factor being major.
+  bool may_broadcast = false;  // At run time its size is the factor's, or 1.
+};
+
+// An operand whose elements are the sizes of dimensions, and so differ for each shard.
+struct ShapeOperand {
+  struct Element {
+    int factor;
+    Dim size;
+    Dim minor;
+  };
+  int operand;
+  std::vector<Element> elements;
+  // Negative elements stand for any size, and stay as they are.
+  bool is_hint = false;
+};
+
+// How an op treats operands whose shards are still to be summed.
+enum class Linearity : uint8_t {
+  kNone,
+  kInFirst,  // f(a + b, c) = f(a, c) + f(b, c)
+  kSum,      // It adds its operands up.
+};
+
+struct Rule {
+  using DimFactors = absl::InlinedVector<int8_t, 8>;
+
+  absl::InlinedVector<Factor, 4> factors;
+  // For each operand, then each result: the factor of each dimension; empty if all are whole. For a
+  // handle these are the dimensions of the tensor that it holds.
+  absl::InlinedVector<DimFactors, 3> tensors;
+  // The handles among them whose elements the op reads or writes.
+  absl::InlinedVector<int, 2> handles;
+  std::vector<DimDetail> details;
+  std::vector<ShapeOperand> shape_operands;
+  // Names code in `spmd/lowerings`, which runs if a factor that needs code is split.
+  std::string_view lowering;
+  bool always_lowers = false;
+  Linearity linearity = Linearity::kNone;
+  // Why the node has no rule and runs on whole tensors; empty if it has one.
+  std::string_view why_whole;
+
+  int factor_of(int tensor, int dimension) const {
+    const DimFactors& dims = tensors[tensor];
+    return static_cast<size_t>(dimension) < dims.size() ? dims[dimension] : kWhole;
+  }
+  // The first dimension of `tensor` along `factor`, or -1.
+  int dimension_of(int tensor, int factor) const;
+  bool holds_elements(int tensor) const;
+  DimDetail detail(int tensor, int dimension) const;
+};
+
+}  // namespace graphshard

@@ -1,0 +1,191 @@
+#include <algorithm>
+
+#include "ops/families.h"
+
+namespace graphshard {
+namespace {
+
+void constant(OpContext& c) {
+  c.result(0, OpContext::whole(Facts::of(c.attr("value").tensor().shape()).dims));
+}
+
+// These read only sizes, so their operands stay as they are laid out.
+void shape_query(OpContext& c) {
+  for (int i = 0; i < c.num_results(); ++i) {
+    const Facts& operand = c.facts(i);
+    const bool is_scalar = c.node().is("Size") || c.node().is("Rank");
+    const Dim length = operand.has_rank ? Dim(operand.rank()) : Dim::unknown();
+    c.result(i, is_scalar ? Axes() : Axes{OpContext::whole(length)});
+  }
+  c.always_lower_with("shape_query");
+}
+
+Dims reshaped_sizes(OpContext& c, Dim total) {
+  Dims sizes = c.elements(1);
+  const auto is_open = [](Dim size) { return size.is_unknown() || size.scale < 0; };
+  if (std::count_if(sizes.begin(), sizes.end(), is_open) == 1) {
+    Dim& open = *std::find_if(sizes.begin(), sizes.end(), is_open);
+    open = 1;
+    const Dim rest = c.symbols().product_of(sizes.begin(), sizes.end());
+    open = c.symbols().divide(total, rest);
+  }
+  std::replace_if(sizes.begin(), sizes.end(), is_open, Dim::unknown());
+  const Dim given = c.symbols().product_of(sizes.begin(), sizes.end());
+  if (total.is_static() && given.is_static() && total != given) {
+    fail_at(c.node(), "it reshapes {} elements into {}", total.scale, given.scale);
+  }
+  return sizes;
+}
+
+// Two dimensions, one on each side, share a factor if each begins a run of the same elements.
+void reshape(OpContext& c) {
+  Symbols& symbols = c.symbols();
+  if (!c.facts(0).has_rank) return c.result(0, OpContext::whole(reshaped_sizes(c, Dim::unknown())));
+  const Dims& from = c.dims(0);
+  const Dims to = reshaped_sizes(c, symbols.product_of(from.begin(), from.end()));
+  Axes operand = OpContext::whole(from);
+  Axes result = OpContext::whole(to);
+  for (size_t i = 0; i < from.size(); ++i) {
+    const Dim before = symbols.product_of(from.begin(), from.begin() + i);
+    const Dim from_here = symbols.product_of(from.begin() + i, from.end());
+    for (size_t j = 0; j < to.size() && !from[i].is(1) && !from_here.is(0) && !before.is(0); ++j) {
+      if (to[j].is(1) || to[j].is_unknown() || result[j].factor != kWhole) continue;
+      const bool aligned =
+          (!before.is_unknown() && before == symbols.product_of(to.begin(), to.begin() + j)) ||
+          (!from_here.is_unknown() && from_here == symbols.product_of(to.begin() + j, to.end()));
+      if (!aligned) continue;
+      const int64_t common = std::gcd(from[i].scale, to[j].scale);
+      for (const Dim size : {from[i], to[j], Dim(common, from[i].product), Dim(common)}) {
+        const Dim in_operand = symbols.divide(from[i], size);
+        const Dim in_result = symbols.divide(to[j], size);
+        if (in_operand.is_unknown() || in_result.is_unknown()) continue;
+        const Axis shared = c.free(size);
+        operand[i] = c.times(shared, in_operand);
+        result[j] = c.times(shared, in_result);
+        break;
+      }
+      break;
+    }
+  }
+  c.bind(0, operand);
+  c.shape_operand(1, result);
+  c.result(0, result);
+  c.set_linearity(Linearity::kInFirst);
+}
+
+void expand_dims(OpContext& c) {
+  Axes axes = c.operand(0);
+  axes.insert(axes.begin() + c.axis(c.integer(1), axes.size() + 1), OpContext::whole(1));
+  c.result(0, axes);
+  c.set_linearity(Linearity::kInFirst);
+}
+
+void squeeze(OpContext& c) {
+  const Axes axes = c.operand(0);
+  const std::vector<int64_t> listed = c.attr("squeeze_dims").integers();
+  std::vector<bool> goes(axes.size());
+  for (const int64_t index : listed) goes[c.axis(index, axes.size())] = true;
+  Axes kept;
+  for (size_t d = 0; d < axes.size(); ++d) {
+    const Dim size = axes[d].size;
+    if (listed.empty() && !size.is_static() && size.scale == 1) {
+      throw NoRule{"which dimensions it drops is known only at run time"};
+    }
+    if (!goes[d] && !(listed.empty() && size.is(1))) kept.push_back(axes[d]);
+  }
+  c.result(0, kept);
+  // A shard's dimension may be 1 where the tensor's is not.
+  if (listed.empty()) c.always_lower_with("squeeze");
+  c.set_linearity(Linearity::kInFirst);
+}
+
+void transpose(OpContext& c) {
+  const Axes axes = c.operand(0);
+  Axes permuted;
+  for (const int64_t from : c.integers(1)) permuted.push_back(axes[c.axis(from, axes.size())]);
+  c.result(0, permuted);
+  c.set_linearity(Linearity::kInFirst);
+}
+
+void broadcast_to(OpContext& c) {
+  const Axes axes = c.free(c.elements(1));
+  c.bind_stretched(0, axes);
+  c.shape_operand(1, axes);
+  c.result(0, axes);
+}
+
+void tile(OpContext& c) {
+  const Dims multiples = c.elements(1);
+  Axes axes = c.operand(0);
+  if (multiples.size() != axes.size()) fail_at(c.node(), "it needs a multiple for each dimension");
+  Axes counts = OpContext::whole(multiples);
+  for (size_t d = 0; d < axes.size(); ++d) {
+    if (axes[d].size.is(1)) {
+      axes[d] = counts[d] = c.free(multiples[d]);
+    } else if (!multiples[d].is(1)) {
+      axes[d] = OpContext::whole(c.symbols().multiply(axes[d].size, multiples[d]));
+    }
+  }
+  c.shape_operand(1, counts);
+  c.result(0, axes);
+}
+
+void pack(OpContext& c) {
+  Axes axes = c.operand(0);
+  for (int i = 1; i < c.num_operands(); ++i) c.bind(i, axes);
+  axes.insert(axes.begin() + c.axis(c.attr("axis").integer(), axes.size() + 1),
+              OpContext::whole(c.num_operands()));
+  c.result(0, axes);
+}
+
+void unpack(OpContext& c) {
+  Axes axes = c.operand(0);
+  axes.erase(axes.begin() + c.axis(c.attr("axis").integer(), axes.size()));
+  for (int i = 0; i < c.num_results(); ++i) c.result(i, axes);
+}
+
+void range(OpContext& c) {
+  const Dim start = c.scalar(0);
+  const Dim limit = c.scalar(1);
+  const Dim delta = c.scalar(2);
+  Dim length = start.is(0) && delta.is(1) && limit.scale >= 0 ? limit : Dim::unknown();
+  if (start.is_static() && limit.is_static() && delta.is_static() && !delta.is(0)) {
+    const int64_t step = std::abs(delta.scale);
+    length = (std::abs(limit.scale - start.scale) + step - 1) / step;
+  }
+  c.result(0, {OpContext::whole(length)});
+}
+
+void one_hot(OpContext& c) {
+  Axes axes = c.operand(0);
+  const Axis depth = c.free(c.scalar(1));
+  c.needs_code(depth);
+  c.shape_operand(1, {depth});
+  axes.insert(axes.begin() + c.axis(c.attr("axis").integer(), axes.size() + 1), depth);
+  c.result(0, axes);
+  c.lower_with("one_hot");
+}
+
+}  // namespace
+
+OpFamily shape_ops() {
+  return {"Shapes",
+          {
+              {"Shape ShapeN Size Rank", shape_query, "any layout; the result is the whole tensor's"},
+              {"Reshape", reshape, "each dimension that begins a run of the same elements"},
+              {"ExpandDims", expand_dims, "all dimensions"},
+              {"Squeeze", squeeze, "the dimensions that stay"},
+              {"Transpose ConjugateTranspose", transpose, "all dimensions"},
+              {"Fill", "shape ..., - -> ..."},
+              {"Empty", "shape ... -> ..."},
+              {"BroadcastTo", broadcast_to, "all dimensions"},
+              {"Tile", tile, "dimensions that are not repeated, or are repeated from size 1"},
+              {"Pack", pack, "all but the new dimension"},
+              {"Unpack", unpack, "all but the unpacked dimension"},
+              {"OneHot", one_hot, "all dimensions"},
+              {"Const", constant, ""},
+              {"Range", range, ""},
+          }};
+}
+
+}  // namespace graphshard

@@ -1,0 +1,202 @@
+// A dimension that these ops cut, pad, join or reorder can be split where its bounds are known
+// beforehand: each shard then fetches just the elements that it needs.
+#include "ops/families.h"
+#include "ops/slice_geometry.h"
+
+namespace graphshard {
+namespace {
+
+Axis moved(OpContext& c, Axis axis, Dim size) {
+  if (axis.size.is_static() && size.is_static() && size.scale > 0) return c.resized(axis, size);
+  c.keep_whole(axis);
+  return OpContext::whole(size);
+}
+
+Axes sliced_axes(OpContext& c, const Axes& source, const std::vector<SliceStep>& steps,
+                 bool fetches) {
+  Axes axes;
+  const Axis* axis = source.begin();
+  for (const SliceStep& step : steps) {
+    if (step.kind == SliceStep::Kind::kNewAxis) {
+      axes.push_back(OpContext::whole(1));
+      continue;
+    }
+    if (step.takes_all) {
+      c.needs_code(*axis);  // Its bounds may name the whole tensor's size.
+      axes.push_back(*axis);
+    } else if (step.kind == SliceStep::Kind::kRange) {
+      const bool can_fetch = fetches && step.is_static;
+      axes.push_back(can_fetch ? moved(c, *axis, step.length) : OpContext::whole(step.length));
+      if (!can_fetch) c.keep_whole(*axis);
+    } else {
+      c.keep_whole(*axis);
+    }
+    ++axis;
+  }
+  return axes;
+}
+
+std::vector<SliceStep> strided_steps(OpContext& c, const Axes& source) {
+  return strided_slice_steps(c.node(), sizes_of(source), c.elements(1), c.elements(2),
+                             c.elements(3));
+}
+
+void slice(OpContext& c) {
+  const Axes source = c.operand(0);
+  const auto steps = slice_steps(c.node(), sizes_of(source), c.elements(1), c.elements(2));
+  c.result(0, sliced_axes(c, source, steps, true));
+  c.lower_with("slice");
+}
+
+void strided_slice(OpContext& c) {
+  const Axes source = c.operand(0);
+  c.result(0, sliced_axes(c, source, strided_steps(c, source), true));
+  c.lower_with("strided_slice");
+}
+
+void strided_slice_grad(OpContext& c) {
+  const Axes source = c.free(c.elements(0));
+  c.shape_operand(0, source);
+  c.bind(4, sliced_axes(c, source, strided_steps(c, source), false));
+  c.result(0, source);
+  c.lower_with("strided_slice");
+}
+
+// The last operand is written into a slice of the first.
+void strided_slice_update(OpContext& c) {
+  const bool in_place = c.num_results() == 0;
+  const Axes target = in_place ? c.held(0) : c.operand(0);
+  c.bind_stretched(4, sliced_axes(c, target, strided_steps(c, target), false));
+  c.result(0, target);
+  c.lower_with("strided_slice");
+}
+
+void pad(OpContext& c) {
+  Axes axes = c.operand(0);
+  const Facts& paddings = c.facts(1);
+  const bool mirrors = c.node().op().starts_with("Mirror");
+  const int64_t sign = c.node().is("MirrorPadGrad") ? -1 : 1;
+  for (size_t d = 0; d < axes.size(); ++d) {
+    const bool listed = paddings.has_contents && paddings.contents.size() == 2 * axes.size();
+    const Dim before = listed ? paddings.contents[2 * d] : Dim::unknown();
+    const Dim after = listed ? paddings.contents[2 * d + 1] : Dim::unknown();
+    if (before.is(0) && after.is(0)) {
+      if (mirrors) c.needs_at_least(axes[d], 1);
+      continue;
+    }
+    const bool known = axes[d].size.is_static() && before.is_static() && after.is_static();
+    const Dim size =
+        known ? Dim(axes[d].size.scale + sign * (before.scale + after.scale)) : Dim::unknown();
+    axes[d] = mirrors ? OpContext::whole(size) : moved(c, axes[d], size);
+  }
+  c.result(0, axes);
+  c.lower_with("pad");
+}
+
+Dim sum_of(Dim a, Dim b) {
+  if (a.is(0) || b.is(0)) return a.is(0) ? b : a;
+  return a.product == b.product && !a.is_unknown() ? Dim(a.scale + b.scale, a.product)
+                                                   : Dim::unknown();
+}
+
+void concat(OpContext& c) {
+  const int first = c.node().is("Concat") ? 1 : 0;
+  const int count = c.num_operands() - 1;
+  if (c.rank(first) == 0) throw NoRule{"it joins scalars"};
+  const int along = c.axis(c.integer(first == 1 ? 0 : count), c.rank(first));
+  Dims sizes = c.dims(first);
+  bool all_static = true;
+  sizes[along] = 0;
+  for (int i = first; i < first + count; ++i) {
+    c.require_rank(i, c.rank(first), c.rank(first));
+    sizes[along] = sum_of(sizes[along], c.dims(i)[along]);
+    all_static &= c.dims(i)[along].is_static();
+  }
+  const Axes axes = c.free(sizes);
+  if (!all_static) c.keep_whole(axes[along]);
+  for (int i = first; i < first + count; ++i) {
+    Axes piece = axes;
+    piece[along] = c.resized(axes[along], c.dims(i)[along]);
+    c.bind(i, piece);
+  }
+  c.result(0, axes);
+  c.lower_with("concat");
+}
+
+void split_into(OpContext& c, int source, int along_operand, Dims lengths) {
+  const Axes axes = c.operand(source);
+  const int along = c.axis(c.integer(along_operand), axes.size());
+  const Dim total = axes[along].size;
+  if (lengths.empty()) lengths.assign(c.num_results(), c.symbols().divide(total, c.num_results()));
+  if (std::ssize(lengths) != c.num_results()) fail_at(c.node(), "it needs a size for each piece");
+  Dim rest = total;
+  for (const Dim length : lengths) {
+    if (!length.is(-1)) rest = sum_of(rest, c.symbols().multiply(length, -1));
+  }
+  for (int i = 0; i < c.num_results(); ++i) {
+    Axes piece = axes;
+    piece[along] = moved(c, axes[along], lengths[i].is(-1) ? rest : lengths[i]);
+    c.result(i, piece);
+  }
+  c.lower_with("split");
+}
+
+void split_evenly(OpContext& c) { split_into(c, 1, 0, {}); }
+
+void split_by_sizes(OpContext& c) { split_into(c, 0, 2, c.elements(1)); }
+
+void reverse(OpContext& c) {
+  const Axes axes = c.operand(0);
+  const std::vector<int64_t> listed = c.integers(1);
+  for (size_t i = 0; i < listed.size(); ++i) {
+    const bool is_mask = c.node().is("Reverse");
+    if (is_mask && listed[i] == 0) continue;
+    const Axis axis = axes[c.axis(is_mask ? static_cast<int64_t>(i) : listed[i], axes.size())];
+    moved(c, axis, axis.size);
+  }
+  c.result(0, axes);
+  c.lower_with("reverse");
+}
+
+void roll(OpContext& c) {
+  const Axes axes = c.operand(0);
+  for (const int64_t index : c.integers(2)) {
+    const Axis axis = axes[c.axis(index, axes.size())];
+    moved(c, axis, c.facts(1).constant() ? axis.size : Dim::unknown());
+  }
+  c.result(0, axes);
+  c.lower_with("roll");
+}
+
+void reverse_sequence(OpContext& c) {
+  const Axes axes = c.operand(0);
+  c.keep_whole(axes[c.axis(c.attr("seq_dim").integer(), axes.size())]);
+  c.bind(1, {axes[c.axis(c.attr("batch_dim").integer(), axes.size())]});
+  c.result(0, axes);
+}
+
+}  // namespace
+
+OpFamily slicing_ops() {
+  constexpr std::string_view kFetches = "all dimensions; a changed one needs known bounds";
+  constexpr std::string_view kUnchanged = "the dimensions that it leaves as they are";
+  return {"Slicing, padding and joining",
+          {
+              {"Slice", slice, kFetches},
+              {"StridedSlice", strided_slice, kFetches},
+              {"StridedSliceGrad", strided_slice_grad, kUnchanged},
+              {"TensorStridedSliceUpdate", strided_slice_update, kUnchanged},
+              {"ResourceStridedSliceAssign", strided_slice_update, kUnchanged,
+               Effect::kWritesVariables},
+              {"Pad PadV2", pad, kFetches},
+              {"MirrorPad MirrorPadGrad", pad, kUnchanged},
+              {"Concat ConcatV2", concat, kFetches},
+              {"Split", split_evenly, kFetches},
+              {"SplitV", split_by_sizes, kFetches},
+              {"Reverse ReverseV2", reverse, kFetches},
+              {"Roll", roll, kFetches},
+              {"ReverseSequence", reverse_sequence, "all but the sequence"},
+          }};
+}
+
+}  // namespace graphshard

@@ -1,0 +1,97 @@
+#include "ops/families.h"
+
+namespace graphshard {
+namespace {
+
+void variable_handle(OpContext& c) {
+  const int variable = c.containers().variable(c.node());
+  if (variable == Facts::kNoContainer) throw NoRule{"the variable is used in an unknown way"};
+  c.result_handle(0, variable);
+}
+
+bool has_known_shape(OpContext& c) {
+  return c.containers().read(c.container(0)).static_shape().is_fully_known();
+}
+
+void read_variable(OpContext& c) {
+  if (c.containers().read(c.container(0)).has_rank) c.result(0, c.held(0));
+}
+
+void assign_variable(OpContext& c) {
+  c.containers().write(c.container(0), c.facts(1));
+  if (!has_known_shape(c) || !c.facts(1).has_rank) return;
+  c.bind(1, c.held(0));
+}
+
+void touch_variable(OpContext& c) {
+  c.container(0);
+  c.result(0, {});
+}
+
+// Every variable has the gradient's shape, and the other operands are scalars.
+void apply_dense(OpContext& c) {
+  const Axes axes = c.held(0);
+  for (int i = 1; i < c.num_operands(); ++i) {
+    if (c.node().input(i).type() == DataType::kResource) {
+      c.bind_held(i, axes);
+    } else if (c.rank(i) > 0) {
+      c.bind(i, axes);
+    }
+  }
+}
+
+// Every shard sees all indices, and applies those of its own rows.
+void update_rows(OpContext& c) {
+  const Axes axes = c.held(0);
+  if (axes.empty()) fail_at(c.node(), "it needs a variable that has rows");
+  int indices = 1;
+  const std::vector<ArgSignature>& inputs = c.node().signature()->inputs;
+  while (inputs[indices].name != "indices") ++indices;
+  for (int i = 1; i < c.num_operands(); ++i) {
+    if (c.node().input(i).type() == DataType::kResource) {
+      c.bind_held(i, axes);
+    } else if (i != indices && c.rank(i) > 0) {
+      c.bind(i, joined(OpContext::whole(c.dims(indices)), tail(axes, 1)));
+    }
+  }
+  for (const Axis& axis : tail(axes, 1)) c.needs_at_least(axis, 1);
+  c.needs_code(axes[0]);
+  c.lower_with("update_rows");
+}
+
+}  // namespace
+
+OpFamily variable_ops() {
+  constexpr std::string_view kAll = "all dimensions";
+  constexpr std::string_view kRows = "all dimensions; each shard updates its own rows";
+  return {
+      "Variables and optimizers",
+      {
+          {"VarHandleOp", variable_handle, "one variable for each shard", Effect::kReadsVariables},
+          {"ReadVariableOp", read_variable, kAll, Effect::kReadsVariables},
+          {"VarIsInitializedOp", touch_variable, "any layout", Effect::kReadsVariables},
+          {"DestroyResourceOp DisableCopyOnRead", touch_variable, "any layout",
+           Effect::kWritesVariables},
+          {"AssignVariableOp", assign_variable, kAll, Effect::kWritesVariables},
+          {"AssignAddVariableOp AssignSubVariableOp", "..., ... -> ", Effect::kWritesVariables},
+          {"ResourceApplyAdaMax ResourceApplyAdadelta ResourceApplyAdagrad ResourceApplyAdagradDA "
+           "ResourceApplyAdagradV2 ResourceApplyAdam ResourceApplyAdamWithAmsgrad "
+           "ResourceApplyAddSign ResourceApplyCenteredRMSProp ResourceApplyFtrl ResourceApplyFtrlV2 "
+           "ResourceApplyGradientDescent ResourceApplyKerasMomentum ResourceApplyMomentum "
+           "ResourceApplyPowerSign ResourceApplyProximalAdagrad "
+           "ResourceApplyProximalGradientDescent ResourceApplyRMSProp",
+           apply_dense, kAll, Effect::kWritesVariables},
+          {"ResourceScatterAdd ResourceScatterDiv ResourceScatterMax ResourceScatterMin "
+           "ResourceScatterMul ResourceScatterSub ResourceScatterUpdate ResourceSparseApplyAdadelta "
+           "ResourceSparseApplyAdagrad ResourceSparseApplyAdagradDA ResourceSparseApplyAdagradV2 "
+           "ResourceSparseApplyCenteredRMSProp ResourceSparseApplyFtrl ResourceSparseApplyFtrlV2 "
+           "ResourceSparseApplyKerasMomentum ResourceSparseApplyMomentum "
+           "ResourceSparseApplyProximalAdagrad ResourceSparseApplyProximalGradientDescent "
+           "ResourceSparseApplyRMSProp",
+           update_rows, kRows, Effect::kWritesVariables},
+          {"RngReadAndSkip", "_, - -> 3", Effect::kWritesVariables},
+          {"ResourceCountUpTo", " -> ", Effect::kWritesVariables},
+      }};
+}
+
+}  // namespace graphshard

@@ -1,0 +1,140 @@
+// A convolution or pooling op and its gradients have the same loops, and differ only in which
+// tensor is the result. So one description serves them all.
+#include "ops/families.h"
+#include "ops/window_geometry.h"
+
+namespace graphshard {
+namespace {
+
+class WindowedOp {
+ public:
+  explicit WindowedOp(OpContext& context) : c_(context), roles_(window_roles(context.node().op())) {}
+
+  void describe() {
+    const int first_image = roles_.image_shape == WindowRoles::kNone ? roles_.images[0] : -1;
+    const Dims image = first_image >= 0 ? c_.dims(first_image) : c_.elements(roles_.image_shape);
+    const size_t rank = c_.node().op().find("3D") == std::string_view::npos ? 4 : 5;
+    if (image.size() != rank) throw NoRule{"its image has an unusual rank"};
+    const Dims filter = filter_sizes(rank);
+    image_ = c_.free(image);
+    features_ = image_;
+    describe_space(filter);
+    if (!filter.empty()) describe_channels(filter);
+    c_.needs_at_least(image_[channel_dimension(c_.node(), rank)], 1);
+    if (c_.node().op().find("Grad") != std::string_view::npos) c_.needs_at_least(image_[0], 1);
+
+    for (const int tensor : roles_.images) place(tensor, image_);
+    for (const int tensor : roles_.features) place(tensor, features_);
+    if (roles_.filter != WindowRoles::kNone) place(roles_.filter, filter_);
+    if (gives_filter() && roles_.filter < c_.num_operands()) c_.result(0, filter_);
+    if (roles_.image_shape != WindowRoles::kNone) c_.shape_operand(roles_.image_shape, image_);
+    if (roles_.filter_shape != WindowRoles::kNone) c_.shape_operand(roles_.filter_shape, filter_);
+    sum_what_the_result_lacks();
+    c_.lower_with("window");
+  }
+
+ private:
+  bool gives_filter() const { return c_.node().op().find("Filter") != std::string_view::npos; }
+
+  Dims filter_sizes(size_t rank) const {
+    if (roles_.filter == WindowRoles::kNone) return {};
+    const Dims sizes = roles_.filter_shape == WindowRoles::kNone ? c_.dims(roles_.filter)
+                                                                 : c_.elements(roles_.filter_shape);
+    if (sizes.size() != (roles_.is_per_channel ? rank - 1 : rank)) {
+      fail_at(c_.node(), "its filter has {} dimensions", sizes.size());
+    }
+    return sizes;
+  }
+
+  void describe_space(const Dims& filter) {
+    const int given = roles_.window_operand;
+    const bool from_operands = given != WindowRoles::kNone;
+    for (const Window& window :
+         windows_of(c_.node(), sizes_of(image_), filter,
+                    from_operands ? c_.integers(given) : std::vector<int64_t>(),
+                    from_operands ? c_.integers(given + 1) : std::vector<int64_t>())) {
+      const Axis axis = image_[window.dimension];
+      features_[window.dimension] = c_.resized(axis, window.output_size);
+      const bool pads_past_window = std::max(window.pad_before, window.pad_after) >= window.extent;
+      if (!axis.size.is_static() || window.output_size.scale < 1 || pads_past_window) {
+        c_.keep_whole(axis);
+      }
+    }
+  }
+
+  void describe_channels(const Dims& filter) {
+    const int channel = channel_dimension(c_.node(), image_.size());
+    const Axis in = image_[channel];
+    filter_ = OpContext::whole(filter);
+    if (roles_.is_per_channel) {
+      filter_.back() = in;
+    } else if (roles_.is_depthwise) {
+      filter_[filter.size() - 2] = in;
+      features_[channel] = c_.times(in, filter.back());
+      if (features_[channel].factor == kWhole) c_.keep_whole(in);
+    } else if (filter[filter.size() - 2] == in.size) {
+      filter_[filter.size() - 2] = in;
+      features_[channel] = filter_.back() = c_.free(filter.back());
+      c_.needs_at_least(features_[channel], 1);
+    } else {
+      describe_groups(channel, filter);
+    }
+  }
+
+  // A grouped convolution splits into whole groups.
+  void describe_groups(int channel, const Dims& filter) {
+    const Dim in_each = filter[filter.size() - 2];
+    const Axis groups = c_.free(c_.symbols().divide(image_[channel].size, in_each));
+    const Dim out_each = c_.symbols().divide(filter.back(), groups.size);
+    if (out_each.is_unknown() || !groups.size.is_static()) {
+      image_[channel].factor = kWhole;
+      features_[channel] = OpContext::whole(filter.back());
+      return;
+    }
+    image_[channel] = c_.times(groups, in_each);
+    features_[channel] = filter_.back() = c_.times(groups, out_each);
+  }
+
+  void place(int tensor, const Axes& axes) {
+    if (tensor < c_.num_operands()) return c_.bind(tensor, axes);
+    c_.result(tensor - c_.num_operands(), axes);
+  }
+
+  void sum_what_the_result_lacks() {
+    const bool gives_image = roles_.images.back() >= c_.num_operands();
+    const Axes& result = gives_filter() ? filter_ : gives_image ? image_ : features_;
+    for (const Axis& axis : joined(image_, features_)) {
+      const auto same = [&](const Axis& other) { return other.factor == axis.factor; };
+      if (std::none_of(result.begin(), result.end(), same)) c_.reduce(axis, Reduction::kAdd);
+    }
+  }
+
+  OpContext& c_;
+  WindowRoles roles_;
+  Axes image_;
+  Axes features_;
+  Axes filter_;
+};
+
+void windowed(OpContext& c) { WindowedOp(c).describe(); }
+
+}  // namespace
+
+OpFamily window_ops() {
+  constexpr std::string_view kAll = "batch, channels, and space of known size (with halos)";
+  return {"Convolution and pooling",
+          {
+              {"Conv2D Conv2DBackpropFilter Conv2DBackpropFilterV2 Conv2DBackpropInput "
+               "Conv2DBackpropInputV2 Conv3D Conv3DBackpropFilter Conv3DBackpropFilterV2 "
+               "Conv3DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNative "
+               "DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput Dilation2D "
+               "Dilation2DBackpropFilter Dilation2DBackpropInput",
+               windowed, kAll},
+              {"AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad MaxPool MaxPool3D MaxPool3DGrad "
+               "MaxPool3DGradGrad MaxPoolGrad MaxPoolGradGrad MaxPoolGradGradV2 MaxPoolGradV2 "
+               "MaxPoolV2",
+               windowed, kAll},
+          }};
+}
+
+}  // namespace graphshard
