@@ -32,8 +32,9 @@ bool can_lift(CallerKind kind, const std::vector<Function*>& callees, size_t ind
     return first.uses().empty() && last.uses().size() > 1 &&
            feeds_only_host_work(last, body.results()[index]) && is_loop_invariant(body, index);
   }
-  return feeds_only_host_work(first) && feeds_only_host_work(last) &&
-         !(first.uses().empty() && last.uses().empty());
+  // TensorFlow lifts an unused resource out of an If, but not out of a call.
+  if (kind == CallerKind::kCall && first.uses().empty()) return false;
+  return feeds_only_host_work(first) && feeds_only_host_work(last);
 }
 
 // For each argument, the name of its lifted resource; empty where it stays.
@@ -91,6 +92,16 @@ void rewire_loop_outputs(Node& loop, const LiftedNames& names) {
     const auto output = static_cast<size_t>(use.user->input(use.input).index);
     if (output < replacements.size()) use.user->set_input(use.input, replacements[output]);
   }
+}
+
+// `output_shapes` stays as it is, as in TensorFlow.
+void forget_lifted_outputs(Node& loop, const LiftedNames& names) {
+  for (const std::string_view key : {kInferredShapes, std::string_view("_output_shapes")}) {
+    const std::vector<StaticShape> shapes = loop.attr(key).shapes();
+    if (shapes.size() == names.size())
+      loop.set_attr(key, attr::shapes(without_lifted(shapes, names)));
+  }
+  loop.forget_source();  // Its full type lists them too.
 }
 
 class ResourceLifter {
@@ -169,7 +180,7 @@ class ResourceLifter {
     caller.set_callee(0, copy_without_lifted(*callees.front(), names, false));
     caller.set_callee(1, copy_without_lifted(*callees.back(), names, is_loop));
     infer_attrs_from_inputs(node);
-    if (is_loop) node.forget_source();  // Its full type lists the old outputs.
+    if (is_loop) forget_lifted_outputs(node, names);
   }
 
   // Makes it a call by name, with no device and only the attrs that are meant for the function.

@@ -16,6 +16,13 @@ namespace {
 constexpr std::string_view kHeadMark = "_xla_only_arg_or_oc_input";
 constexpr std::string_view kTailMark = "_xla_only_ret_or_oc_output";
 
+// The placeholders that an earlier run has left stand for resources outside.
+bool can_move(const Node& node) {
+  if (!is_host_work(node) || node.is("_Arg")) return false;
+  return !node.is("Placeholder") ||
+         !(node.has_attr(kReplicaInputsMark) || node.has_attr(kLiftedSourceMark));
+}
+
 std::vector<Node*> marked(std::vector<Node*> nodes, std::string_view mark) {
   for (Node* node : nodes) node->set_attr(mark, attr::boolean(true));
   return nodes;
@@ -27,9 +34,7 @@ class EndMover {
 
   void run() {
     host_work_ = body_.nodes();
-    std::erase_if(host_work_, [](const Node* node) {
-      return !is_host_work(*node) || node->has_attr(kReplicaInputsMark) || node->is("_Arg");
-    });
+    std::erase_if(host_work_, [](const Node* node) { return !can_move(*node); });
     if (host_work_.empty()) return;
     move_head();
     std::erase_if(host_work_, [](const Node* node) { return node->is_removed(); });

@@ -71,6 +71,13 @@ def test_gives_what_tensorflow_gives(opt, row):
     assert difference(source, want, opt(source, row["passes"]), set(row["ignore"].split())) is None
 
 
+@pytest.mark.parametrize("case", ["oc_in_while_lifted", "oc_resource_arg", "oc_middle_dynamic"])
+def test_the_head_and_tail_may_have_been_extracted_before(opt, case):
+    source = golden(case, "head_tail.pb")
+    got = opt(source, "extract-outside-compilation")
+    assert difference(source, golden(case, "extract.pb"), got) is None
+
+
 def test_the_comparison_sees_swapped_inputs():
     source, swapped = golden("oc_chain"), golden("oc_chain", "extract.pb")
     (add,) = (n for n in swapped.node if n.name == "add")
