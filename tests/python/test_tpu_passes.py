@@ -112,6 +112,30 @@ def test_the_pipeline_leaves_no_cluster_and_no_host_work_on_the_device(opt, case
             assert node.op not in ("Switch", "Merge")
 
 
+def inferred_shapes(graph):
+    return {
+        (n.name, i): tf.TensorShape(shape)
+        for n in all_nodes(graph)
+        for i, shape in enumerate(n.attr["_xla_inferred_shapes"].list.shape)
+    }
+
+
+@pytest.mark.parametrize(
+    "row", [r for r in ROWS if r["expect"] == "encapsulate_only.pb"], ids=lambda row: row["case"]
+)
+def test_inferred_shapes_never_contradict_tensorflows(opt, row):
+    want = inferred_shapes(golden(row["case"], row["expect"]))
+    got = inferred_shapes(opt(golden(row["case"], row["input"]), "encapsulate"))
+    assert [key for key in got if not got[key].is_compatible_with(want.get(key))] == []
+
+
+def test_known_shapes_are_listed_on_the_host_compute(opt):
+    graph = opt(golden("oc_middle"), TO_TRANSFERS)
+    (compute,) = (n for n in all_nodes(graph) if n.op == "XlaHostCompute")
+    assert [tf.TensorShape(shape) for shape in compute.attr["shapes"].list.shape] == [[2, 2]]
+    assert len(graph.library.function) == 1
+
+
 def test_a_shape_that_only_the_values_decide_gets_a_function(opt):
     graph = opt(golden("oc_middle_dynamic"), TO_TRANSFERS)
     (compute,) = (n for n in all_nodes(graph) if n.op == "XlaHostCompute")
