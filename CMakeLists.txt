@@ -52,6 +52,7 @@ function(embed name input)
   target_sources(graphshard PRIVATE "${output}")
 endfunction()
 embed(kTensorflowOps "${CMAKE_CURRENT_SOURCE_DIR}/src/ir/tensorflow_ops.txt")
+embed(kTensorflowKernels "${CMAKE_CURRENT_SOURCE_DIR}/src/ops/tensorflow_kernels.txt")
 
 set(schema "${CMAKE_CURRENT_BINARY_DIR}/model_schema.desc")
 add_custom_command(OUTPUT "${schema}" DEPENDS src/io/model_schema.proto

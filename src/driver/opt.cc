@@ -98,6 +98,8 @@ OptSummary opt(const ModelSource& source, const ModelDestination& destination,
     Module& module = *model.module;
     add_entry_points(model, options);
     pass_options.kept_nodes = nodes_named_by(model);
+    pass_options.is_saved_model = model.format == ModelFormat::kSavedModel ||
+                                  format_of(destination) == ModelFormat::kSavedModel;
     summary.before = graph_size(module);
     for (const Pass& pass : passes) {
       manager.transform(pass.name, module, [&] { run_keeping_nodes(pass, module, pass_options); });

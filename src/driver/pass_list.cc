@@ -4,7 +4,10 @@
 
 #include "passes/functionalize.h"
 #include "passes/inline.h"
+#include "passes/isolate_calls.h"
 #include "passes/lower_control_flow.h"
+#include "passes/merge_variables.h"
+#include "passes/place.h"
 #include "passes/prune.h"
 #include "passes/reference_variables.h"
 #include "tpu/build_replicate_ops.h"
@@ -28,6 +31,10 @@ std::span<const Pass> all_passes() {
        functionalize_module},
       {"lower-control-flow", "Turn If, Case and While into Switch, Merge and TF1 loops",
        lower_control_flow},
+      {"merge-variables", "Merge variable handles by device, and their reads", merge_variables},
+      {"isolate-calls", "Put an Identity on each input and output of calls that return a resource",
+       isolate_calls},
+      {"place", "Give every node one of --devices, as TensorFlow's placer does", place},
       {"encapsulate", "Turn each TPU cluster into a call of a function of its own",
        [](Module& module, const PassOptions&) { encapsulate_clusters(module.graph()); }},
       {"build-replicate-ops",

@@ -32,8 +32,7 @@ bool is_compiled(const Node& node) {
 // Replaces one If, Case or While by the nodes of its functions.
 class NodeLowering {
  public:
-  NodeLowering(Node& node, bool must_stay_fetchable, bool may_be_fetched)
-      : node_(node), must_stay_fetchable_(must_stay_fetchable), may_be_fetched_(may_be_fetched) {}
+  NodeLowering(Node& node, bool may_be_fetched) : node_(node), may_be_fetched_(may_be_fetched) {}
 
   // Returns the copies of the functions' nodes.
   std::vector<Node*> run() {
@@ -217,25 +216,18 @@ class NodeLowering {
       if (index >= outputs.size()) fail_at(node_, "it has no output {}", index);
       use.user->set_input(use.input, outputs[index]);
     }
-    // One node that takes two resources ties them to one device.
-    const auto resources = std::count_if(outputs.begin(), outputs.end(), [](Value value) {
-      return value.type() == DataType::kResource;
-    });
-    const bool gives_values =
-        !outputs.empty() && (must_stay_fetchable_ || (may_be_fetched_ && resources <= 1));
+    const bool gives_values = may_be_fetched_ && !outputs.empty();
     for (const Attr& attr : std::vector(node_.attrs().begin(), node_.attrs().end())) {
       node_.remove_attr(attr.key);
     }
     node_.set_op(gives_values ? "IdentityN" : "NoOp");
     node_.set_inputs(gives_values ? outputs : std::vector<Value>());
-    if (gives_values && resources > 0) node_.set_device("");
     infer_attrs_from_inputs(node_);
     node_.clear_controls();
     for (Node* end : ends) node_.add_control(end);
   }
 
   Node& node_;
-  bool must_stay_fetchable_;
   bool may_be_fetched_;
   std::vector<DataType> input_types_;
   std::vector<Node*> copies_;
@@ -324,11 +316,9 @@ class ModuleLowering {
       }
       if (graph.size() > most_nodes) fail("lowering would make more than {} nodes", most_nodes);
       copied_.insert(item.functions.begin(), item.functions.end());
-      const bool is_own = is_top && item.maker == nullptr;
-      visit(NodeLowering(*item.node, is_own && kept_.contains(item.node->name()),
-                         is_own && kept_.empty())
-                .run(),
-            &item);
+      const bool may_be_fetched =
+          is_top && item.maker == nullptr && (kept_.empty() || kept_.contains(item.node->name()));
+      visit(NodeLowering(*item.node, may_be_fetched).run(), &item);
     }
   }
 

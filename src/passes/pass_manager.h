@@ -17,6 +17,8 @@ struct PassOptions {
   bool soft_placement = false;
   // Top-level nodes that must stay, under their names: signatures, the saver, --feed and --fetch.
   std::vector<std::string> kept_nodes;
+  // Whether the model is read from a SavedModel or written as one.
+  bool is_saved_model = false;
 };
 
 struct Pass {

@@ -13,9 +13,6 @@
 namespace graphshard {
 namespace {
 
-// With this shared name, a VarHandleOp makes a new variable each time that it runs.
-constexpr std::string_view kAnonymousName = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
-
 bool has_reference_variable(const Graph& graph) {
   const std::vector<Node*> nodes = graph.nodes();
   return std::any_of(nodes.begin(), nodes.end(),
@@ -161,7 +158,7 @@ class VariableConverter {
   }
 
   void convert_variable(Node& node) {
-    node.set_attr("shared_name", attr::string(node.is("TemporaryVariable") ? kAnonymousName
+    node.set_attr("shared_name", attr::string(node.is("TemporaryVariable") ? kAnonymousVariable
                                                                            : shared_name_of(node)));
     become(node, *find_tensorflow_op("VarHandleOp"));
     handles_[&node] = {node.output(), nullptr, node.attr("dtype").type(), node.device()};

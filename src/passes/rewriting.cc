@@ -1,5 +1,7 @@
 #include "passes/rewriting.h"
 
+#include <absl/container/flat_hash_set.h>
+
 namespace graphshard {
 
 void inherit_cluster(const Node& from, Node& to) {
@@ -14,23 +16,42 @@ void inherit_context(const Node& from, Node& to) {
   inherit_cluster(from, to);
 }
 
-void drop_stale_colocations(Graph& graph) {
-  constexpr std::string_view kPrefix = "loc:@";
+void rewrite_colocations(Graph& graph,
+                         const std::function<std::string_view(std::string_view)>& new_name) {
   for (Node* node : graph.nodes()) {
-    const std::vector<std::string_view> entries = node->attr("_class").strings();
-    std::vector<std::string> live;
-    for (const std::string_view entry : entries) {
-      if (!entry.starts_with(kPrefix) || graph.find(entry.substr(kPrefix.size())) != nullptr) {
-        live.emplace_back(entry);
+    std::vector<std::string> entries;
+    bool changed = false;
+    for (const std::string_view entry : node->attr("_class").strings()) {
+      if (!entry.starts_with(kColocationPrefix)) {
+        entries.emplace_back(entry);
+        continue;
       }
+      const std::string_view name = new_name(entry.substr(kColocationPrefix.size()));
+      changed |= name != entry.substr(kColocationPrefix.size());
+      if (!name.empty()) entries.emplace_back(kColocationPrefix).append(name);
     }
-    if (live.size() == entries.size()) continue;
-    if (live.empty()) {
+    if (changed && entries.empty()) {
       node->remove_attr("_class");
-    } else {
-      node->set_attr("_class", attr::strings(live));
+    } else if (changed) {
+      node->set_attr("_class", attr::strings(entries));
     }
   }
+}
+
+void drop_stale_colocations(Graph& graph) {
+  rewrite_colocations(graph, [&](std::string_view name) {
+    return graph.find(name) != nullptr ? name : std::string_view();
+  });
+}
+
+std::vector<Node*> find_kept_nodes(const Graph& graph, std::span<const std::string> names) {
+  std::vector<Node*> nodes;
+  absl::flat_hash_set<const Node*> seen;
+  for (const std::string& name : names) {
+    Node* node = graph.find(name);
+    if (node != nullptr && seen.insert(node).second) nodes.push_back(node);
+  }
+  return nodes;
 }
 
 std::span<const std::string> kept_nodes_of(const Graph& graph, const PassOptions& options) {

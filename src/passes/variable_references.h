@@ -13,6 +13,9 @@
 
 namespace graphshard {
 
+// With this shared name, a VarHandleOp makes a new variable each time that it runs.
+inline constexpr std::string_view kAnonymousVariable = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
+
 bool is_reference_variable(const Node& node);
 
 // The op that does the same to a resource variable; null if there is none.

@@ -6,38 +6,11 @@
 #include <limits>
 #include <tuple>
 
+#include "analysis/needs.h"
 #include "ir/traversal.h"
 
 namespace graphshard {
 namespace {
-
-// Numbers the nodes so that two have the same number if the same kept nodes need them. An If runs
-// whole, so it must not hold a node that a fetch would have left out.
-std::vector<int> number_by_need(const GuardedGraph& guarded, const std::vector<Node*>& order) {
-  constexpr size_t kBits = 64;
-  const size_t ids = guarded.graph.id_limit();
-  std::vector<bool> follows_branch(ids);
-  for (const Node* node : order) {
-    if (!follows_branch[node->id()] && guarded.guard_of(*node).depth() == 0) continue;
-    for (const Use use : node->uses()) follows_branch[use.user->id()] = true;
-  }
-  std::vector<Node*> roots = guarded.kept;
-  std::erase_if(roots, [&](const Node* node) { return !follows_branch[node->id()]; });
-  std::vector<int> numbers(ids);
-  for (size_t first = 0; first < roots.size(); first += kBits) {
-    std::vector<uint64_t> needed_by(ids);
-    for (size_t i = first; i < std::min(roots.size(), first + kBits); ++i) {
-      needed_by[roots[i]->id()] = uint64_t{1} << (i - first);
-    }
-    absl::flat_hash_map<std::pair<int, uint64_t>, int> refined;
-    for (auto node = order.rbegin(); node != order.rend(); ++node) {
-      const uint32_t id = (*node)->id();
-      for (const Use use : (*node)->uses()) needed_by[id] |= needed_by[use.user->id()];
-      numbers[id] = refined.try_emplace({numbers[id], needed_by[id]}, refined.size()).first->second;
-    }
-  }
-  return numbers;
-}
 
 // Lines up the nodes of one branch so that those under the same next predicate stand in few
 // unbroken runs. Each run becomes an If; being unbroken, the runs form no cycle.
@@ -46,7 +19,7 @@ class BranchPlanner {
   BranchPlanner(const GuardedGraph& guarded, BranchPlan& plan)
       : guarded_(guarded),
         plan_(plan),
-        needs_(number_by_need(guarded, plan.order)),
+        needs_(number_by_need(guarded.graph, guarded.kept)),
         states_(guarded.graph.id_limit()) {}
 
   // `nodes`, in topological order, are those of the branch `place` and of all branches inside it.
@@ -151,6 +124,7 @@ class BranchPlanner {
 
   const GuardedGraph& guarded_;
   BranchPlan& plan_;
+  // An If runs whole, so it must not hold a node that a fetch would have left out.
   std::vector<int> needs_;
   std::vector<State> states_;
   BranchId place_;

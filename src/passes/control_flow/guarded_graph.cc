@@ -230,12 +230,9 @@ class GuardFinder {
 }  // namespace
 
 GuardedGraph::GuardedGraph(Graph& graph, std::span<const std::string> kept_nodes)
-    : graph(graph), guards(graph.id_limit(), pool.always()) {
-  absl::flat_hash_set<const Node*> seen;
-  for (const std::string& name : kept_nodes) {
-    Node* node = graph.find(name);
-    if (node != nullptr && seen.insert(node).second) kept.push_back(node);
-  }
+    : graph(graph),
+      guards(graph.id_limit(), pool.always()),
+      kept(find_kept_nodes(graph, kept_nodes)) {
   GuardFinder(*this).run();
 }
 

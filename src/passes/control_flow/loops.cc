@@ -9,6 +9,7 @@
 #include "ir/diagnostics.h"
 #include "passes/control_flow/conds.h"
 #include "passes/control_flow/outlining.h"
+#include "passes/rewriting.h"
 
 namespace graphshard {
 namespace {
@@ -262,11 +263,7 @@ class LoopOutliner {
 
 void check_kept_nodes(const Graph& graph, const LoopFrames& frames,
                       std::span<const std::string> kept_nodes) {
-  std::vector<Node*> kept;
-  for (const std::string& name : kept_nodes) {
-    if (Node* node = graph.find(name)) kept.push_back(node);
-  }
-  for (const Node* node : kept) {
+  for (const Node* node : find_kept_nodes(graph, kept_nodes)) {
     const LoopFrame* frame = frames.frame_of(*node);
     if (frame != nullptr && (frame->parent != nullptr || flow_op(*node) != FlowOp::kExit)) {
       fail_at(*node, "it must be kept, but it is inside the loop '{}'", frame->name);

@@ -1,0 +1,121 @@
+#include "ops/kernels.h"
+
+#include <absl/container/flat_hash_map.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "support/text.h"
+
+namespace graphshard {
+
+extern const std::string_view kTensorflowKernels;
+
+namespace {
+
+struct AttrConstraint {
+  std::string_view attr;
+  std::vector<std::string_view> words;
+  std::vector<DataType> types;  // Those of `words` that name one.
+
+  template <typename T>
+  static bool holds(const std::vector<T>& allowed, const T& value) {
+    return std::find(allowed.begin(), allowed.end(), value) != allowed.end();
+  }
+
+  bool allows(AttrValue value) const {
+    switch (value.kind()) {
+      case AttrValue::Kind::kType:
+        return holds(types, value.type());
+      case AttrValue::Kind::kString:
+        return holds(words, value.string());
+      case AttrValue::Kind::kInteger:
+        return holds<std::string_view>(words, std::to_string(value.integer()));
+      case AttrValue::Kind::kBool:
+        return holds<std::string_view>(words, value.boolean() ? "1" : "0");
+      default:  // A list of types; an attr that is still open has none.
+        const std::vector<DataType> list = value.types();
+        return std::all_of(list.begin(), list.end(), [&](DataType t) { return holds(types, t); });
+    }
+  }
+};
+
+struct Kernel {
+  std::string_view device_type;
+  std::string_view label;
+  int priority;
+  std::vector<AttrConstraint> constraints = {};
+};
+
+Kernel parse_kernel(std::string_view line) {
+  const std::vector<std::string_view> columns = split(line, '|');
+  Kernel kernel = {columns[1], columns[2], static_cast<int>(parse_integer(columns[3]).value_or(0))};
+  for (const std::string_view text : split(columns[4], ' ')) {
+    if (text.empty()) continue;
+    const size_t equals = text.find('=');
+    AttrConstraint constraint = {text.substr(0, equals), split(text.substr(equals + 1), ','), {}};
+    for (const std::string_view word : constraint.words) {
+      if (const std::optional<DataType> type = parse_type(word)) constraint.types.push_back(*type);
+    }
+    kernel.constraints.push_back(std::move(constraint));
+  }
+  return kernel;
+}
+
+// A model uses few of the ops, so an op's lines are parsed when it is first asked for.
+class KernelTable {
+ public:
+  KernelTable() {
+    for (const std::string_view line : split(kTensorflowKernels, '\n')) {
+      if (line.empty() || line.starts_with('#')) continue;
+      ops_[line.substr(0, line.find('|'))].lines.push_back(line);
+    }
+  }
+
+  // Null for an op without any.
+  const std::vector<Kernel>* find(std::string_view op) {
+    const auto found = ops_.find(op);
+    if (found == ops_.end()) return nullptr;
+    const std::lock_guard lock(mutex_);
+    Entry& entry = found->second;
+    for (const std::string_view line : entry.lines) entry.kernels.push_back(parse_kernel(line));
+    entry.lines.clear();
+    return &entry.kernels;
+  }
+
+ private:
+  struct Entry {
+    std::vector<std::string_view> lines;
+    std::vector<Kernel> kernels;
+  };
+
+  absl::flat_hash_map<std::string_view, Entry> ops_;
+  std::mutex mutex_;
+};
+
+}  // namespace
+
+std::optional<int> kernel_priority(const Node& node, std::string_view device_type) {
+  static KernelTable table;
+  const std::vector<Kernel>* kernels = table.find(node.op());
+  if (kernels == nullptr) {
+    // TensorFlow expands AccumulateNV2 before it looks for kernels.
+    const bool needs_none = find_tensorflow_op(node.op()) == nullptr || node.is("AccumulateNV2");
+    return needs_none ? std::optional(0) : std::nullopt;
+  }
+  const std::string_view label = node.attr("_kernel").string();
+  const auto fits = [&](const AttrConstraint& rule) { return rule.allows(node.attr(rule.attr)); };
+  for (const std::string_view type : {device_type, std::string_view("DEFAULT")}) {
+    std::optional<int> best;
+    for (const Kernel& kernel : *kernels) {
+      if (kernel.device_type == type && kernel.label == label &&
+          std::all_of(kernel.constraints.begin(), kernel.constraints.end(), fits)) {
+        best = std::max(best.value_or(0), kernel.priority);
+      }
+    }
+    if (best) return best;
+  }
+  return std::nullopt;
+}
+
+}  // namespace graphshard

@@ -1,0 +1,20 @@
+// Which ops TensorFlow can run on which type of device, from the table `tensorflow_kernels.txt`.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "ir/graph.h"
+
+namespace graphshard {
+
+// The priority of the kernel for `node`, with its attrs, on a device of type "CPU", "GPU", ...;
+// none if there is no kernel. Priorities are 0 unless the op prefers one type to another.
+// A call by name and an op that is not TensorFlow's are taken to run anywhere.
+std::optional<int> kernel_priority(const Node& node, std::string_view device_type);
+
+inline bool has_kernel(const Node& node, std::string_view device_type) {
+  return kernel_priority(node, device_type).has_value();
+}
+
+}  // namespace graphshard

@@ -1,0 +1,82 @@
+#include "passes/isolate_calls.h"
+
+#include <absl/container/flat_hash_map.h>
+
+#include <algorithm>
+
+#include "ir/call_graph.h"
+#include "ir/traversal.h"
+#include "ir/verifier.h"
+#include "support/error.h"
+
+namespace graphshard {
+namespace {
+
+class CallIsolator {
+ public:
+  explicit CallIsolator(Graph& graph) : graph_(graph) {}
+
+  void isolate(Node& call) {
+    verify_node(call);
+    const std::vector<DataType> input_types = call.attr("Tin").types();
+    for (int i = 0; i < call.num_inputs(); ++i) {
+      const std::string name = fmt::format("{}_{}", call.input(i).node->name(), call.name());
+      call.set_input(i, add_identity(name, call.input(i), input_types[i], call));
+    }
+    std::vector<Use> uses(call.uses().begin(), call.uses().end());
+    std::erase_if(uses, [](Use use) { return use.is_control(); });
+    std::sort(uses.begin(), uses.end(), [](Use a, Use b) {
+      return std::pair(a.user->name(), a.input) < std::pair(b.user->name(), b.input);
+    });
+    std::vector<bool> is_used(call.num_outputs());
+    for (const Use use : uses) {
+      const Value output = use.user->input(use.input);
+      const std::string name = fmt::format("{}_{}", call.name(), use.user->name());
+      use.user->set_input(use.input, add_identity(name, output, output.type(), call));
+      is_used[output.index] = true;
+    }
+    for (const Value output : call.outputs()) {
+      if (!is_used[output.index]) add_identity(call.name(), output, output.type(), call);
+    }
+  }
+
+ private:
+  // As in TensorFlow, a name that is taken gains `_0`, `_1`, ...
+  Value add_identity(std::string_view base, Value input, DataType type, const Node& call) {
+    std::string name(base);
+    while (graph_.find(name) != nullptr) {
+      name = fmt::format("{}_{}", base, next_suffix_[std::string(base)]++);
+    }
+    Node* identity = graph_.add(name, "Identity");
+    identity->add_input(input);
+    identity->set_attr("T", attr::type(type));
+    identity->set_origin(call.origin());
+    return identity->output();
+  }
+
+  Graph& graph_;
+  absl::flat_hash_map<std::string, int> next_suffix_;
+};
+
+}  // namespace
+
+bool returns_resource(const Node& node) {
+  if (!node.is("PartitionedCall") && !node.is("StatefulPartitionedCall")) return false;
+  // The node caches its output types, so the function is only checked to exist and never parsed.
+  called_function(node);
+  const std::span<const DataType> types = node.output_types();
+  return std::find(types.begin(), types.end(), DataType::kResource) != types.end();
+}
+
+void isolate_calls(Module& module, const PassOptions& /*options*/) {
+  std::vector<Node*> calls = module.graph().nodes();
+  std::erase_if(calls, [](const Node* node) { return !returns_resource(*node); });
+  // Names build on those made before, so producers go first, and the file's order must not count.
+  std::sort(calls.begin(), calls.end(), [](Node* a, Node* b) { return a->name() < b->name(); });
+  CallIsolator isolator(module.graph());
+  for (Node* node : needed_in_order(module.graph(), calls)) {
+    if (returns_resource(*node)) isolator.isolate(*node);
+  }
+}
+
+}  // namespace graphshard
