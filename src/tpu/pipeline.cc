@@ -2,7 +2,9 @@
 
 #include "ir/call_graph.h"
 #include "passes/functionalize.h"
+#include "passes/isolate_calls.h"
 #include "passes/lower_control_flow.h"
+#include "passes/merge_variables.h"
 #include "tpu/build_replicate_ops.h"
 #include "tpu/encapsulate.h"
 #include "tpu/extract_outside_compilation.h"
@@ -25,9 +27,11 @@ void run_tpu_pipeline(Module& module, const PassOptions& options) {
   lower_control_flow(module, options);
   encapsulate_clusters(module.graph());
   build_replicate_ops(module.graph());
+  isolate_calls(module, options);
   functionalize_clusters(module);
   extract_outside_compilation(module);
   reshard_loop_variables(module);
+  merge_variables(module, options);
 }
 
 }  // namespace graphshard

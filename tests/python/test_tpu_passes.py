@@ -26,7 +26,7 @@ ROWS = list(csv.DictReader(io.StringIO(FILES["index.tsv"].decode()), delimiter="
 GOOD = sorted(
     name.removesuffix("/input.pb")
     for name in FILES
-    if name.endswith("/input.pb") and not name.startswith(("bad_", "call_recursive"))
+    if name.endswith("/input.pb") and not name.startswith("bad_")
 )
 
 
@@ -110,6 +110,12 @@ def test_the_pipeline_leaves_no_cluster_and_no_host_work_on_the_device(opt, case
         for node in functions[cluster.attr["computation"].func.name].node_def:
             assert "_xla_outside_compilation" not in node.attr
             assert node.op not in ("Switch", "Merge")
+
+
+def test_the_pipeline_isolates_calls_and_merges_variables(opt):
+    calls = golden("call_returns_resource")
+    assert len(opt(calls, "tpu").node) == len(opt(calls, "isolate-calls").node) > len(calls.node)
+    assert "_VarHandlesOp" in {n.op for n in opt(golden("replicate_2_args"), "tpu").node}
 
 
 def inferred_shapes(graph):
