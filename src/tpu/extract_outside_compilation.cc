@@ -89,11 +89,14 @@ class ClusterSplitter {
 
 void extract_outside_compilation(Module& module) {
   extract_head_tail(module.graph());
+  const std::vector<Node*> clusters = find_replicate_ops(module.graph());
+  // Only a function other than a cluster's own can be left without a caller.
+  const bool has_other_functions = module.functions().size() > clusters.size();
   bool found = false;
-  for (Node* cluster : find_replicate_ops(module.graph())) {
+  for (Node* cluster : clusters) {
     found = ClusterSplitter(*cluster).run() || found;
   }
-  if (found) remove_unreachable_functions(module);
+  if (found && has_other_functions) remove_unreachable_functions(module);
 }
 
 }  // namespace graphshard
