@@ -49,13 +49,13 @@ Function* called_function(const Node& node) {
   if (node.is("PartitionedCall") || node.is("StatefulPartitionedCall")) {
     return &function_in_attr(node, "f");
   }
-  return node.module().find_function(node.op());
+  return node.function_as_op();
 }
 
 std::vector<Function*> functions_named_by(const Node& node) {
   const Module& module = node.module();
   std::vector<Function*> found;
-  if (Function* function = module.find_function(node.op())) found.push_back(function);
+  if (Function* function = node.function_as_op()) found.push_back(function);
   std::vector<AttrValue> nested;
   const auto look_into = [&](AttrValue value) {
     for (const FunctionRef& ref : value.functions()) {

@@ -91,17 +91,14 @@ bool Node::is_stateful() const {
   return op == nullptr || op->is_stateful;
 }
 
-AttrValue Node::attr(std::string_view key) const {
-  for (const Attr& attr : attrs_) {
-    if (attr.key == key) return attr.value;
-  }
-  const OpSignature* op = key.starts_with('_') ? nullptr : signature();
-  const AttrSignature* declared = op == nullptr ? nullptr : op->find_attr(key);
-  return declared == nullptr ? AttrValue() : declared->default_value;
+Function* Node::function_as_op() const {
+  return signature_ != nullptr ? nullptr : module().find_function(op_);
 }
 
-bool Node::has_attr(std::string_view key) const {
-  return std::any_of(attrs_.begin(), attrs_.end(), [&](const Attr& a) { return a.key == key; });
+AttrValue Node::default_attr(std::string_view key) const {
+  const OpSignature* op = signature();
+  const AttrSignature* declared = op == nullptr ? nullptr : op->find_attr(key);
+  return declared == nullptr ? AttrValue() : declared->default_value;
 }
 
 void Node::set_attr(std::string_view key, const EncodedAttr& value) {
@@ -315,6 +312,8 @@ bool Graph::claim_name(Node* node, std::string_view name) {
   return true;
 }
 
+void Graph::prefetch_name(std::string_view name) const { names_->nodes.prefetch(name); }
+
 void Graph::release_name(Node* node) {
   if (node->named_) names_->nodes.erase(node->name_, node->id_);
 }
@@ -368,8 +367,8 @@ void Graph::take(std::span<Node* const> nodes) {
     Node* node = nodes[i];
     Graph& from = *node->graph_;
     const std::string_view upcoming = nodes[std::min(i + kLookAhead, nodes.size() - 1)]->name_;
-    from.names_->nodes.prefetch(upcoming);
-    names_->nodes.prefetch(upcoming);
+    from.prefetch_name(upcoming);
+    prefetch_name(upcoming);
     expect(&from.module_ == &module_ && node->named_ && !node->removed_, "a node of this module");
     if (node->origin_ == nullptr) node->set_origin(node->origin());
     node->touch();

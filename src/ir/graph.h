@@ -71,13 +71,18 @@ class Node {
 
   // Of TensorFlow's op, the model's custom op, or the library function; null if unknown.
   const OpSignature* signature() const;
+  // The library function that it calls by name, if any.
+  Function* function_as_op() const;
   // An op of unknown signature may have any effect.
   bool is_stateful() const;
 
   std::span<const Attr> attrs() const { return attrs_.view(); }
   // Falls back on the op's default.
-  AttrValue attr(std::string_view key) const;
-  bool has_attr(std::string_view key) const;
+  AttrValue attr(std::string_view key) const {
+    const Attr* own = find_attr(key);
+    return own != nullptr ? own->value : key.starts_with('_') ? AttrValue() : default_attr(key);
+  }
+  bool has_attr(std::string_view key) const { return find_attr(key) != nullptr; }
   void set_attr(std::string_view key, const EncodedAttr& value);
   // Shares the bytes, which must live as long as the module.
   void set_attr(std::string_view key, AttrValue value);
@@ -113,6 +118,8 @@ class Node {
 
   // The message that this node was read from, whose unknown fields are written back with it.
   std::string_view source_bytes() const { return source_bytes_; }
+  // False only if `source_bytes` is known to have no such fields.
+  bool may_have_other_fields() const { return may_have_other_fields_; }
   // Whether `source_bytes` still says all there is to say about this node.
   bool is_untouched() const { return untouched_; }
   void forget_source();
@@ -125,6 +132,14 @@ class Node {
 
   Node() = default;
   Arena& arena() const;
+  // Inline, so that comparing with a constant key takes no call.
+  const Attr* find_attr(std::string_view key) const {
+    for (const Attr& attr : attrs_) {
+      if (attr.key == key) return &attr;
+    }
+    return nullptr;
+  }
+  AttrValue default_attr(std::string_view key) const;
   void touch();
   void link_control(Node* source);
   void unlink_control(size_t position);
@@ -132,26 +147,28 @@ class Node {
   void remove_use(uint32_t slot);
   void append_types(const ArgSignature& arg, std::vector<DataType>& types) const;
 
+  // What walks over a graph read comes first, so that they touch few cache lines.
+  uint32_t id_ = 0;
+  mutable bool types_known_ = false;
+  bool removed_ = false;
+  bool untouched_ = false;
+  bool named_ : 1 = true;
+  bool may_have_other_fields_ : 1 = true;
   Graph* graph_ = nullptr;
-  std::string_view name_;
   std::string_view op_;
-  std::string_view device_;
-  std::string_view source_bytes_;
-  const Origin* origin_ = nullptr;
   mutable const OpSignature* signature_ = nullptr;
   ArenaVector<Attr> attrs_;
   ArenaVector<Value> inputs_;
   ArenaVector<Node*> controls_;
+  ArenaVector<Use> uses_;
+  std::string_view name_;
+  mutable ArenaVector<DataType> output_types_;
+  std::string_view device_;
+  std::string_view source_bytes_;
+  const Origin* origin_ = nullptr;
   // Where each edge stands in its source's `uses_`, so that unlinking takes constant time.
   ArenaVector<uint32_t> input_slots_;
   ArenaVector<uint32_t> control_slots_;
-  ArenaVector<Use> uses_;
-  mutable ArenaVector<DataType> output_types_;
-  uint32_t id_ = 0;
-  mutable bool types_known_ = false;
-  bool named_ = true;
-  bool removed_ = false;
-  bool untouched_ = false;
 };
 
 // The top level of a module, or a function's body.
@@ -205,6 +222,7 @@ class Graph {
   bool claim_name(Node* node, std::string_view name);
   void claim_unique_name(Node* node, std::string_view base);
   void release_name(Node* node);
+  void prefetch_name(std::string_view name) const;
   void reserve(size_t count);
 
   Module& module_;

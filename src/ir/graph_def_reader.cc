@@ -135,15 +135,17 @@ class WireLoader {
   void add_node(std::string_view bytes) {
     Node* node = graph_.add_unnamed();
     node->source_bytes_ = bytes;
+    node->may_have_other_fields_ = false;
     attrs_.clear();
     for (WireReader in(bytes); in.next();) {
-      if (in.field() == 1) node->name_ = in.bytes();
+      if (in.field() == 1) graph_.prefetch_name(node->name_ = in.bytes());
+      if (in.field() > 5) node->may_have_other_fields_ = true;
       if (in.field() == 2) node->op_ = in.bytes();
       if (in.field() == 3) input_names_.push_back(in.bytes());
       if (in.field() == 4) node->device_ = in.bytes();
       if (in.field() == 5) add_attr(decode_attr_entry(in.bytes()));
     }
-    node->attrs_.reserve(module_.arena(), attrs_.size());
+    node->attrs_.reserve(module_.arena(), attrs_.size() + 1);  // Passes often add one.
     for (const Attr& attr : attrs_) node->attrs_.push_back(module_.arena(), attr);
     // Passes compare ops all the time, and the table's copy of the name is in the cache.
     node->signature_ = module_.find_op(node->op_);

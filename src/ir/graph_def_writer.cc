@@ -50,7 +50,8 @@ class NodeWriter {
         out.nested(3, [&] { out.raw("^").raw(control->name()); });
       if (!node.device().empty()) out.bytes(4, node.device());
       for (const Attr& attr : node.attrs()) out.entry(5, attr.key, attr.value.bytes());
-      copy_fields_except(node.source_bytes(), {1, 2, 3, 4, 5}, out);
+      if (node.may_have_other_fields())
+        copy_fields_except(node.source_bytes(), {1, 2, 3, 4, 5}, out);
     });
   }
 

@@ -5,7 +5,8 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
-#include <protozero/pbf_reader.hpp>
+#include <protozero/exception.hpp>
+#include <protozero/types.hpp>
 #include <protozero/varint.hpp>
 #include <string>
 #include <string_view>
@@ -13,64 +14,94 @@
 
 namespace graphshard {
 
+static_assert(std::endian::native == std::endian::little, "floats are copied as they lie");
+
 // Walks the fields of a protobuf message. Damaged bytes raise protozero::exception.
 class WireReader {
  public:
-  explicit WireReader(std::string_view bytes) : reader_(bytes.data(), bytes.size()) {}
+  explicit WireReader(std::string_view bytes) : at_(bytes.data()), end_(at_ + bytes.size()) {}
 
   // Moves to the next field, whether or not the last one was read.
-  bool next() {
-    if (unread_) reader_.skip();
-    start_ = reader_.data().data();
-    unread_ = reader_.next();
-    return unread_;
+  [[gnu::always_inline]] bool next() {
+    if (unread_) skip();
+    start_ = at_;
+    if (at_ == end_) return false;
+    key_ = static_cast<uint32_t>(varint());
+    if (field() == 0) throw protozero::invalid_tag_exception();
+    // Groups and the two unused types.
+    if (((0xD8U >> (key_ & 7U)) & 1U) != 0) throw protozero::unknown_pbf_wire_type_exception();
+    return unread_ = true;
   }
-  uint32_t field() const { return reader_.tag(); }
-  bool is_delimited() const { return reader_.wire_type() == Type::length_delimited; }
+  uint32_t field() const { return key_ >> 3U; }
+  bool is_delimited() const { return type() == Type::length_delimited; }
 
-  std::string_view bytes() {
+  [[gnu::always_inline]] std::string_view bytes() {
     take(Type::length_delimited);
-    const protozero::data_view view = reader_.get_view();
-    return {view.data(), view.size()};
+    return advance(varint());
   }
   int64_t integer() {
     take(Type::varint);
-    return reader_.get_int64();
+    return static_cast<int64_t>(varint());
   }
   float real() {
     take(Type::fixed32);
-    return reader_.get_float();
+    return next_float();
   }
   // The field with its tag, to be written back as it came.
   std::string_view whole_field() {
-    if (unread_) reader_.skip();
-    unread_ = false;
-    return {start_, static_cast<size_t>(reader_.data().data() - start_)};
+    if (unread_) skip();
+    return {start_, static_cast<size_t>(at_ - start_)};
   }
 
   // Repeated numbers come packed or one to a field.
   template <typename Visit>
   void each_integer(Visit visit) {
     if (!is_delimited()) return visit(integer());
-    take(Type::length_delimited);
-    for (const int64_t value : reader_.get_packed_int64()) visit(value);
+    for (WireReader run(bytes()); run.at_ != run.end_;) visit(static_cast<int64_t>(run.varint()));
   }
   template <typename Visit>
   void each_real(Visit visit) {
     if (!is_delimited()) return visit(real());
-    take(Type::length_delimited);
-    for (const float value : reader_.get_packed_float()) visit(value);
+    for (WireReader run(bytes()); run.at_ != run.end_;) visit(run.next_float());
   }
 
  private:
   using Type = protozero::pbf_wire_type;
+
+  Type type() const { return static_cast<Type>(key_ & 7U); }
   void take(Type expected) {
-    if (reader_.wire_type() != expected) throw protozero::unknown_pbf_wire_type_exception();
+    if (type() != expected) throw protozero::unknown_pbf_wire_type_exception();
     unread_ = false;
   }
+  [[gnu::always_inline]] uint64_t varint() {
+    // Nearly every tag and length is one byte.
+    if (at_ != end_ && static_cast<uint8_t>(*at_) < 0x80) return static_cast<uint8_t>(*at_++);
+    return protozero::decode_varint(&at_, end_);
+  }
+  std::string_view advance(uint64_t count) {
+    if (count > static_cast<size_t>(end_ - at_)) throw protozero::end_of_buffer_exception();
+    return {std::exchange(at_, at_ + count), count};
+  }
+  float next_float() {
+    float value = 0;
+    std::memcpy(&value, advance(sizeof value).data(), sizeof value);
+    return value;
+  }
+  void skip() {
+    unread_ = false;
+    if (type() == Type::length_delimited) {
+      advance(varint());
+    } else if (type() == Type::varint) {
+      varint();
+    } else {
+      advance(type() == Type::fixed32 ? 4 : 8);
+    }
+  }
 
-  protozero::pbf_reader reader_;
+  const char* at_;
+  const char* end_;
   const char* start_ = nullptr;
+  uint32_t key_ = 0;
   bool unread_ = false;
 };
 
