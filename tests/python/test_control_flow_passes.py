@@ -150,6 +150,17 @@ def ordered_effects_in_loop(x, p, q, n):
 
 
 @case
+def effect_and_cond_in_loop_condition(x, p, q, n):
+    checks = weights(0)
+
+    def go_on(i):
+        return after([v1.assign_add(checks, 1)], lambda: i < tf.cond(p, lambda: n, lambda: 2 * n))
+
+    loop = tf.nest.flatten(tf.while_loop(go_on, lambda i: i + 1, [0]))
+    return [*loop, after(loop, lambda: checks + 0)]
+
+
+@case
 def predicate_in_a_variable(x, p, q, n):
     flag = weights(False)
     y = after([v1.assign(flag, p)], lambda: tf.cond(flag, lambda: x * x, lambda: tf.ones([3, 2])))
@@ -243,7 +254,15 @@ def queue_in_loop(x, p, q, n):
     return [after(tf.nest.flatten(loop), lambda: tf.raw_ops.QueueSize(handle=queue))]
 
 
+def reference_carried_by_loop(x, p, q, n):
+    def body(i, ref):
+        return i + 1, v1.assign_add(ref, x)
+
+    return [tf.while_loop(lambda i, _: i < n, body, (0, weights(X)._ref()))[1] * 1]
+
+
 ONLY_V1 = [merge_of_three, switches_in_either_order, merge_of_unrelated_predicates, queue_in_loop]
+ONLY_V1 += [reference_carried_by_loop]
 NEED_REFERENCES = [reads_see_earlier_writes, sparse_updates, reshaping_assignment]
 NEED_REFERENCES += [temporary_variable, initialised_value]
 
@@ -341,6 +360,24 @@ def test_a_fetch_runs_no_update_that_it_did_not_need(rewrite):
     graph = rewrite(graph, "functionalize", *fetches, "--target", "init")
     assert [calls for _, calls in run_steps(graph, results[:2])] == [0, 0, 0, 0]
     assert run_steps(graph, results[2]) == [1, 0, 2, 0]
+
+
+def test_a_loop_is_not_made_to_run_an_update_that_nothing_needs(rewrite):
+    def build(x, p, q, n):
+        calls = weights(0)
+
+        def body(i, _):
+            return i + 1, after([i], lambda: v1.assign_add(calls, 1) + 0)
+
+        steps, _ = tf.while_loop(lambda i, _: i < n, body, (0, 0))
+        return [after([steps], lambda: calls + steps)]
+
+    graph, results = build_graph(build)
+    entries = ["--fetch", results[0], "--target", "init"]
+    with pytest.raises(AssertionError, match="run prune first"):
+        rewrite(graph, "functionalize", *entries)
+    pruned = rewrite(graph, "prune,functionalize", *entries)
+    assert run_steps(pruned, results[0], [{"n:0": 3}, {"n:0": 2}]) == [3, 2]
 
 
 def test_a_fetch_from_a_branch_that_is_not_taken_fails(rewrite):

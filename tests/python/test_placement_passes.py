@@ -49,8 +49,9 @@ def random_graph(seed):
     requests = ["", "", "", "", "/cpu:1", "/device:CPU:2", "/job:localhost", CPUS[0]]
     with tf.Graph().as_default() as graph:
         values, handles = [tf.constant(1)], []
-        for i in range(3):
-            with tf.device(rng.choice(requests)):
+        # The call's variables are pinned: between rival requests, TensorFlow would pick by chance.
+        for i in range(4):
+            with tf.device(rng.choice(CPUS if i < 2 else requests)):
                 handles.append(
                     tf.raw_ops.VarHandleOp(dtype=tf.int32, shape=[], shared_name=f"v{i}")
                 )
@@ -66,7 +67,7 @@ def random_graph(seed):
         ]
         for i in range(24):
             if i % 12 == 5:
-                handles.extend(swap(rng.choice(handles), rng.choice(handles)))
+                handles.extend(swap(rng.choice(handles[:2]), rng.choice(handles[:2])))
             with tf.device(rng.choice(requests + ["/gpu:0"] * (seed % 4 == 3))):
                 rng.choice(steps)()
     result = graph.as_graph_def()

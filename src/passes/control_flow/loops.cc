@@ -6,7 +6,9 @@
 #include <algorithm>
 
 #include "analysis/frames.h"
+#include "analysis/needs.h"
 #include "ir/diagnostics.h"
+#include "ir/traversal.h"
 #include "passes/control_flow/conds.h"
 #include "passes/control_flow/outlining.h"
 #include "passes/rewriting.h"
@@ -276,11 +278,34 @@ void check_kept_nodes(const Graph& graph, const LoopFrames& frames,
   }
 }
 
+// A While runs whole, where TensorFlow runs only the part of a frame that the fetches need. What
+// goes to a stack or a TensorArray for a gradient's sake ends with the step, and so does no harm.
+void check_unneeded_effects(const Graph& graph, const LoopFrames& frames,
+                            std::span<const std::string> kept_nodes) {
+  if (kept_nodes.empty() || frames.all().empty()) return;
+  const std::vector<int> needs = number_by_need(graph, find_kept_nodes(graph, kept_nodes));
+  std::vector<Node*> next_iterations;
+  for (const LoopFrame& frame : frames.all()) {
+    if (frame.loop_cond == nullptr || needs[frame.loop_cond->id()] == 0) continue;
+    for (const LoopVariable& variable : frame.variables) {
+      next_iterations.push_back(variable.next_iteration);
+    }
+  }
+  for (const Node* node : needed_in_order(graph, next_iterations)) {
+    const bool ends_with_step =
+        node->op().starts_with("Stack") || node->op().starts_with("TensorArray");
+    if (needs[node->id()] == 0 && has_side_effect(*node) && !ends_with_step) {
+      fail_at(*node, "nothing that is kept needs it, but a While would run it: run prune first");
+    }
+  }
+}
+
 }  // namespace
 
 void functionalize_loops(Graph& graph, std::span<const std::string> kept_nodes) {
   const LoopFrames frames(graph);
   check_kept_nodes(graph, frames, kept_nodes);
+  check_unneeded_effects(graph, frames, kept_nodes);
   // What inner loops left in each frame.
   std::vector<std::vector<Node*>> added(frames.all().size());
   for (auto frame = frames.all().rbegin(); frame != frames.all().rend(); ++frame) {
