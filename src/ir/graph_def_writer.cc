@@ -7,6 +7,7 @@
 
 #include "ir/diagnostics.h"
 #include "ir/graph_def.h"
+#include "support/huge_pages.h"
 #include "support/wire.h"
 
 namespace graphshard {
@@ -206,7 +207,9 @@ std::string write_graph_def(Module& module) {
   const std::vector<Node*> nodes = module.graph().nodes();
   const std::vector<Function*> functions = module.functions();
   WireWriter out;
-  out.reserve(estimated_size(nodes, functions));
+  const size_t estimate = estimated_size(nodes, functions);
+  out.reserve(estimate);
+  prefer_huge_pages(out.view().data(), estimate);
   const NodeWriter writer(module.graph());
   for (const Node* node : nodes) writer.write(*node, 1, out);
   if (module.has_library || !functions.empty() || !module.other_library_fields.empty()) {
