@@ -7,6 +7,7 @@
 #include "ir/module.h"
 #include "ir/traversal.h"
 #include "support/error.h"
+#include "support/huge_pages.h"
 #include "support/text.h"
 
 namespace graphshard {
@@ -21,6 +22,7 @@ class DeclaredVariables : public Containers {
   }
   int create(const Node& /*creator*/) override { return add({}); }
   int variable(const Node& handle) override { return add(handle.attr("shape").shape()); }
+  const Facts& held(int container) const { return shapes_[container]; }
   Facts read(int container) override { return shapes_[container]; }
   void write(int /*container*/, const Facts& /*element*/) override {}
   void declare(int /*container*/, const Facts& /*element*/) override {}
@@ -36,12 +38,23 @@ bool keeps_first_shape(std::string_view op) {
   static const absl::flat_hash_set<std::string_view> kOps = [] {
     const std::vector<std::string_view> ops = split(
         "Assign AssignAdd AssignSub CollectivePermute CrossReplicaSum Enter Exit GuaranteeConst "
-        "LoopCond NextIteration Print RefEnter RefExit RefIdentity RefNextIteration RefSwitch Switch "
+        "LoopCond NextIteration Print RefEnter RefExit RefIdentity RefNextIteration RefSwitch "
+        "Switch "
         "TPUReplicatedInput TPUReplicatedOutput XlaAllReduce XlaSharding _SwitchN",
         ' ');
     return absl::flat_hash_set<std::string_view>(ops.begin(), ops.end());
   }();
   return kOps.contains(op);
+}
+
+// Nothing but numbers is known of it.
+bool is_plain_tensor(const Facts& facts) {
+  constexpr int kHighestRank = 16;
+  const auto is_static = [](Dim size) { return size.is_static(); };
+  return facts.has_rank && facts.rank() <= kHighestRank && !facts.is_handle() &&
+         facts.gradient_axes == nullptr &&
+         std::all_of(facts.dims.begin(), facts.dims.end(), is_static) &&
+         std::all_of(facts.contents.begin(), facts.contents.end(), is_static);
 }
 
 // What holds for both.
@@ -73,7 +86,9 @@ class StaticShapes::Walk {
     // A loop's Merge is first taken to keep the shape that it enters with.
     do {
       facts_.clear();
-      facts_.reserve(order.size());
+      answers_.clear();
+      facts_.reserve(2 * order.size());
+      prefer_huge_pages(facts_.data(), facts_.capacity() * sizeof(Facts));
       std::fill(first_result_.begin(), first_result_.end(), kNotReached);
       for (Node* node : order) visit(*node);
     } while (widen_merges(order));
@@ -102,6 +117,53 @@ class StaticShapes::Walk {
     if (results.empty()) return;
     operands_.clear();
     for (const Value input : node.inputs()) operands_.push_back(&facts(input));
+    // Layers repeat, so most nodes pose a question that an earlier one has answered.
+    const bool is_plain = spell_question(node);
+    if (const auto earlier = is_plain ? answers_.find(question_) : answers_.end();
+        earlier != answers_.end()) {
+      std::copy_n(&facts_[earlier->second], results.size(), results.begin());
+      return;
+    }
+    infer(node, results);
+    if (is_plain && std::all_of(results.begin(), results.end(), is_plain_tensor))
+      answers_[question_] = first;
+  }
+
+  // Puts all that the results depend on into `question_`. False if that would be long or symbolic.
+  bool spell_question(const Node& node) {
+    constexpr size_t kLongestAttr = 128;
+    if (node.is("_Arg") || node.is("VarHandleOp") || node.op().ends_with("Merge") ||
+        node.signature() == nullptr)
+      return false;
+    question_.clear();
+    const auto append = [&](std::string_view text) {
+      question_.push_back(static_cast<char>(text.size()));
+      question_.append(text);
+    };
+    const auto append_sizes = [&](const auto& sizes) {
+      question_.push_back(static_cast<char>(sizes.size()));
+      for (const Dim size : sizes)
+        question_.append(reinterpret_cast<const char*>(&size.scale), sizeof size.scale);
+    };
+    question_.append(node.op()).push_back('\0');
+    for (const Attr& attr : node.attrs()) {
+      if (attr.key.starts_with('_') && attr.key != "_output_shapes") continue;
+      if (attr.key.size() > kLongestAttr || attr.value.bytes().size() > kLongestAttr) return false;
+      append(attr.key);
+      append(attr.value.bytes());
+    }
+    append("");
+    for (const Facts* operand : operands_) {
+      const Facts& tensor = operand->is_handle() ? variables_.held(operand->container) : *operand;
+      if (!is_plain_tensor(tensor)) return false;
+      question_.push_back(operand->is_handle() ? 'h' : tensor.has_contents ? 'c' : 't');
+      append_sizes(tensor.dims);
+      append_sizes(tensor.contents);
+    }
+    return true;
+  }
+
+  void infer(Node& node, std::span<Facts> results) {
     if (visit_without_description(node, results)) return;
     // A description would refuse these by an exception, which is slow.
     const auto has_rank = [](const Facts* operand) { return operand->has_rank; };
@@ -131,17 +193,20 @@ class StaticShapes::Walk {
       for (Facts& result : results) result.has_contents &= !node.op().starts_with("TPU");
     } else if (node.is("IdentityN") && operands_.size() == results.size()) {
       for (size_t i = 0; i < results.size(); ++i) results[i] = *operands_[i];
-    } else if (const auto noted = node.attr("output_shapes").shapes(); noted.size() == results.size()) {
+    } else if (const auto noted = node.attr("output_shapes").shapes();
+               noted.size() == results.size()) {
       for (size_t i = 0; i < results.size(); ++i) results[i] = Facts::of(noted[i]);
     } else {
       return false;
     }
-    for (int i = 0; i < std::ssize(results); ++i) name_unknown_sizes(node.output(i), results[i], symbols_);
+    for (int i = 0; i < std::ssize(results); ++i)
+      name_unknown_sizes(node.output(i), results[i], symbols_);
     return true;
   }
 
   Facts merged_facts(const Node& merge) const {
-    if (const auto widened = widened_.find(&merge); widened != widened_.end()) return widened->second;
+    if (const auto widened = widened_.find(&merge); widened != widened_.end())
+      return widened->second;
     std::optional<Facts> merged;
     for (const Value input : merge.inputs()) {
       if (input.node->op().ends_with("NextIteration")) continue;
@@ -172,6 +237,8 @@ class StaticShapes::Walk {
   std::vector<Facts> facts_;
   std::vector<const Facts*> operands_;
   Facts unknown_;
+  std::string question_;
+  absl::flat_hash_map<std::string, size_t> answers_;  // Where the results start in `facts_`.
 };
 
 StaticShapes::StaticShapes(Graph& graph, std::span<const StaticShape> arg_shapes)
