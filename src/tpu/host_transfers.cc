@@ -1,5 +1,7 @@
 #include "tpu/host_transfers.h"
 
+#include <absl/container/flat_hash_set.h>
+
 #include <map>
 #include <set>
 #include <tuple>
@@ -26,6 +28,15 @@ struct Payload {
   void add(Value value) {
     if (slots.try_emplace(value, values.size()).second) values.push_back(value);
   }
+};
+
+// A data edge between a member and the device.
+struct Crossing {
+  Payload* payload;
+  Value value;
+  const Node* late_member;  // The member, if it reads from another group.
+  const Node* user;
+  int turn;  // Among the user's edges.
 };
 
 struct HostGroup {
@@ -102,32 +113,39 @@ class HostWorkMover {
   // Tensors take their slots in TensorFlow's order of edges: by consumer, except that the edges of
   // a member that reads from another group come last.
   void fill_payloads() {
-    const std::vector<uint32_t> ranks = import_ranks(device_);
-    using Place = std::tuple<int64_t, uint32_t, int>;
-    std::vector<std::tuple<Place, Payload*, Value>> edges;
-    for (Node* member : members_.nodes()) {
-      HostGroup& group = groups_.at(group_of(*member));
-      const auto is_from_other_group = [&](Value input) {
-        return members_.contains(input.node) && group_of(*input.node) != group_of(*member);
+    std::vector<Crossing> edges;
+    for (Node* member : members_.nodes()) append_crossings(*member, edges);
+    absl::flat_hash_set<const Payload*> seen;
+    const auto is_first = [&](const Crossing& edge) { return seen.insert(edge.payload).second; };
+    if (!std::all_of(edges.begin(), edges.end(), is_first)) {
+      const std::vector<uint32_t> ranks = import_ranks(device_);
+      const auto place = [&](const Crossing& edge) {
+        return std::tuple(edge.late_member == nullptr ? 0 : ranks[edge.late_member->id()],
+                          ranks[edge.user->id()], edge.turn);
       };
-      const uint32_t rank = ranks[member->id()];
-      const bool is_late =
-          std::any_of(member->inputs().begin(), member->inputs().end(), is_from_other_group);
-      const int64_t turn = is_late ? int64_t{rank} : -1;
-      int count = 0;
-      for (const int i : input_order(*member, is_from_other_group)) {
-        if (members_.contains(member->input(i).node)) continue;
-        edges.emplace_back(Place(turn, rank, count++), &group.to_host, member->input(i));
-      }
-      for (const Use use : member->uses()) {
-        if (use.is_control() || members_.contains(use.user)) continue;
-        edges.emplace_back(Place(turn, ranks[use.user->id()], use.input), &group.to_device,
-                           use.user->input(use.input));
-      }
+      std::sort(edges.begin(), edges.end(),
+                [&](const Crossing& a, const Crossing& b) { return place(a) < place(b); });
     }
-    std::sort(edges.begin(), edges.end(),
-              [](const auto& a, const auto& b) { return std::get<0>(a) < std::get<0>(b); });
-    for (const auto& [place, payload, value] : edges) payload->add(value);
+    for (const Crossing& edge : edges) edge.payload->add(edge.value);
+  }
+
+  void append_crossings(const Node& member, std::vector<Crossing>& edges) {
+    HostGroup& group = groups_.at(group_of(member));
+    const auto is_from_other_group = [&](Value input) {
+      return members_.contains(input.node) && group_of(*input.node) != group_of(member);
+    };
+    const Node* late =
+        std::any_of(member.inputs().begin(), member.inputs().end(), is_from_other_group) ? &member
+                                                                                         : nullptr;
+    int turn = 0;
+    for (const int i : input_order(member, is_from_other_group)) {
+      if (members_.contains(member.input(i).node)) continue;
+      edges.push_back({&group.to_host, member.input(i), late, &member, turn++});
+    }
+    for (const Use use : member.uses()) {
+      if (use.is_control() || members_.contains(use.user)) continue;
+      edges.push_back({&group.to_device, use.user->input(use.input), late, use.user, use.input});
+    }
   }
 
   static std::string channel(const HostGroup& group) {
