@@ -7,9 +7,11 @@
 #include <bit>
 #include <cstdint>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ir/graph.h"
+#include "support/huge_pages.h"
 
 namespace graphshard {
 
@@ -22,8 +24,11 @@ class NameIndex {
 
   void reserve(size_t count) {
     if (count * 4 <= slots_.size() * 3) return;
-    std::vector<Slot> old(std::bit_ceil(count * 4 / 3 + 1));
-    old.swap(slots_);
+    const std::vector<Slot> old = std::exchange(slots_, {});
+    const size_t size = std::bit_ceil(count * 4 / 3 + 1);
+    slots_.reserve(size);
+    prefer_huge_pages(slots_.data(), size * sizeof(Slot));
+    slots_.resize(size);
     for (const Slot slot : old) {
       if (slot.id != kEmpty) slots_[probe(slot.hash, [](Slot) { return false; })] = slot;
     }
