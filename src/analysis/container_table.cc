@@ -7,7 +7,9 @@ namespace {
 
 constexpr int kMostTrackedDimensions = 64;
 
-bool has_bit(uint64_t bits, int bit) { return bit < kMostTrackedDimensions && (bits >> bit & 1U) != 0; }
+bool has_bit(uint64_t bits, int bit) {
+  return bit < kMostTrackedDimensions && (bits >> bit & 1U) != 0;
+}
 
 // A variable has no one node that makes it.
 Value key_of_variable(int variable) { return {nullptr, variable}; }
@@ -24,7 +26,8 @@ Doubt Doubt::between(const Facts& assumed, const Facts& found) {
       doubt.sizes |= uint64_t{1} << d;
     }
   }
-  doubt.contents = assumed.has_contents && (!found.has_contents || assumed.contents != found.contents);
+  doubt.contents =
+      assumed.has_contents && (!found.has_contents || assumed.contents != found.contents);
   return doubt;
 }
 
@@ -84,7 +87,8 @@ ContainerTable::ContainerTable(const Program& program, Symbols& symbols, const R
       container.doubt = found->second;
     }
     container.was_read = true;
-    container.stays_whole = variable.is_opaque || !container.element->static_shape().is_fully_known();
+    container.stays_whole =
+        variable.is_opaque || !container.element->static_shape().is_fully_known();
     containers_.push_back(std::move(container));
     is_opaque_.push_back(variable.is_opaque);
   }
@@ -132,7 +136,8 @@ void ContainerTable::doubt(Container& container, const Doubt& more) {
   const Doubt before = container.doubt;
   container.doubt.add(more);
   if (container.element) {
-    if (container.doubt.rank && container.element->is_handle()) keep_whole(container.element->container);
+    if (container.doubt.rank && container.element->is_handle())
+      keep_whole(container.element->container);
     const Facts was = *container.element;
     container.doubt.apply(*container.element);
     const bool changed = was.has_rank != container.element->has_rank ||

@@ -42,7 +42,8 @@ class RegionTree {
 // The containers of one walk over a program. The variables come first, under their own numbers.
 class ContainerTable : public Containers {
  public:
-  ContainerTable(const Program& program, Symbols& symbols, const RegionTree& regions, Doubts& doubts);
+  ContainerTable(const Program& program, Symbols& symbols, const RegionTree& regions,
+                 Doubts& doubts);
 
   int create(const Node& creator) override;
   int variable(const Node& handle) override;

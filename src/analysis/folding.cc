@@ -38,7 +38,9 @@ struct Fold {
     const Contents contents = in(i);
     return {contents.begin(), contents.end()};
   }
-  bool is_vector(size_t i) const { return operands[i]->rank() == 1 && small_size(*operands[i]) >= 0; }
+  bool is_vector(size_t i) const {
+    return operands[i]->rank() == 1 && small_size(*operands[i]) >= 0;
+  }
   size_t size() const { return std::max<int64_t>(small_size(results[0]), 0); }
 
   void give(Contents contents, size_t result = 0) const {
@@ -46,7 +48,8 @@ struct Fold {
     if (std::ssize(contents) != small_size(facts)) return;
     const bool is_int32 = node.output_types()[result] == DataType::kInt32;
     for (Dim& element : contents) {
-      if (is_int32 && element.scale != static_cast<int32_t>(element.scale)) element = Dim::unknown();
+      if (is_int32 && element.scale != static_cast<int32_t>(element.scale))
+        element = Dim::unknown();
     }
     const auto is_unknown = [](Dim element) { return element.is_unknown(); };
     if (!contents.empty() && std::all_of(contents.begin(), contents.end(), is_unknown)) return;
@@ -91,7 +94,8 @@ void join_operands(const Fold& f, size_t first, size_t count, int64_t along) {
   const Dims& sizes = f.results[0].dims;
   if (along < 0) along += std::ssize(sizes);
   if (f.size() == 0 || along < 0 || along >= std::ssize(sizes)) return;
-  const auto runs = static_cast<size_t>(f.symbols.product_of(sizes.begin(), sizes.begin() + along).scale);
+  const auto runs =
+      static_cast<size_t>(f.symbols.product_of(sizes.begin(), sizes.begin() + along).scale);
   Contents joined;
   for (size_t run = 0; run < runs; ++run) {
     for (size_t i = first; i < first + count; ++i) {
@@ -103,7 +107,9 @@ void join_operands(const Fold& f, size_t first, size_t count, int64_t along) {
   f.give(std::move(joined));
 }
 
-void fold_pack(const Fold& f) { join_operands(f, 0, f.operands.size(), f.node.attr("axis").integer()); }
+void fold_pack(const Fold& f) {
+  join_operands(f, 0, f.operands.size(), f.node.attr("axis").integer());
+}
 
 void fold_concat(const Fold& f) {
   const size_t first = f.node.is("Concat") ? 1 : 0;
@@ -184,7 +190,8 @@ void fold_range(const Fold& f) {
   const Dim delta = element_at(f.in(2), 0);
   if (!start.is_static() || !delta.is_static()) return;
   Contents values;
-  for (int64_t k = 0; k < small_size(f.results[0]); ++k) values.emplace_back(start.scale + k * delta.scale);
+  for (int64_t k = 0; k < small_size(f.results[0]); ++k)
+    values.emplace_back(start.scale + k * delta.scale);
   f.give(std::move(values));
 }
 
@@ -296,7 +303,8 @@ void fold_gradient_axes(const Fold& f) {
     for (size_t d = 0; d < rank; ++d) {
       const Dim own = sizes[side][d];
       const Dim other = sizes[1 - side][d];
-      const bool may_be_stretched = own.scale == 1 && !other.is(1) && (own != other || own.is_unknown());
+      const bool may_be_stretched =
+          own.scale == 1 && !other.is(1) && (own != other || own.is_unknown());
       if (own.is(1) || may_be_stretched) axes.push_back({static_cast<int64_t>(d), own});
       if (own.is(1) && !same_shape) listed.emplace_back(static_cast<int64_t>(d));
       is_known &= !(may_be_stretched && own.is_unknown());
@@ -305,7 +313,8 @@ void fold_gradient_axes(const Fold& f) {
       f.results[side].dims = {std::ssize(listed)};
       f.give(std::move(listed), side);
     } else if (is_known) {
-      f.results[side].gradient_axes = std::make_shared<const std::vector<GradientAxis>>(std::move(axes));
+      f.results[side].gradient_axes =
+          std::make_shared<const std::vector<GradientAxis>>(std::move(axes));
     }
   }
 }

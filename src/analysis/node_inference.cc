@@ -6,8 +6,8 @@
 namespace graphshard {
 namespace {
 
-// The shapes that TensorFlow noted when it built the graph fill the gaps in ours. A noted batch size
-// is not taken, as a model may be fed another.
+// The shapes that TensorFlow noted when it built the graph fill the gaps in ours. A noted batch
+// size is not taken, as a model may be fed another.
 void take_noted_shapes(const Node& node, std::span<Facts> results, const Rule& rule) {
   std::vector<StaticShape> noted;
   for (size_t r = 0; r < results.size(); ++r) {
@@ -42,7 +42,8 @@ void name_factor_sizes(Node& node, std::span<const Facts* const> operands, std::
       results[r].dims[d] = size = symbols.add(node.output(r), d);
       Dims covered;
       for (const DimDetail& detail : rule.details) {
-        if (!detail.may_broadcast || rule.factor_of(detail.tensor, detail.dimension) != factor) continue;
+        if (!detail.may_broadcast || rule.factor_of(detail.tensor, detail.dimension) != factor)
+          continue;
         covered.push_back(operands[detail.tensor]->dims[detail.dimension]);
         if (const auto id = symbols.sole_symbol(covered.back())) {
           const Dims& further = symbols.at(*id).covers;
@@ -60,19 +61,22 @@ void finish_results(Node& node, std::span<const Facts* const> operands, std::spa
                     Rule& rule, Symbols& symbols) {
   take_noted_shapes(node, results, rule);
   name_factor_sizes(node, operands, results, rule, symbols);
-  for (int r = 0; r < std::ssize(results); ++r) name_unknown_sizes(node.output(r), results[r], symbols);
+  for (int r = 0; r < std::ssize(results); ++r)
+    name_unknown_sizes(node.output(r), results[r], symbols);
 }
 
 }  // namespace
 
 void name_unknown_sizes(Value tensor, Facts& facts, Symbols& symbols) {
   for (int d = 0; d < facts.rank(); ++d) {
-    if (facts.dims[d].is_unknown() || facts.dims[d].scale < 0) facts.dims[d] = symbols.add(tensor, d);
+    if (facts.dims[d].is_unknown() || facts.dims[d].scale < 0)
+      facts.dims[d] = symbols.add(tensor, d);
   }
 }
 
 NodeInference infer_whole_node(Node& node, std::span<const Facts* const> operands,
-                               std::span<Facts> results, Symbols& symbols, std::string_view reason) {
+                               std::span<Facts> results, Symbols& symbols,
+                               std::string_view reason) {
   NodeInference inference;
   inference.rule.tensors.resize(operands.size() + results.size());
   inference.rule.why_whole = reason;

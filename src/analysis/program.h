@@ -44,6 +44,16 @@ inline constexpr std::string_view kFedShapeAttr = "_fed_shape";
 // On an Identity that stands for a tensor which the user named.
 inline constexpr std::string_view kMarkAttr = "_mark";
 
+// On an entry's control result: a bit for each of its results that brings this side effect about.
+// Without it, all do.
+inline constexpr std::string_view kNeededByAttr = "_needed_by";
+
+inline uint64_t result_bit(size_t result) { return uint64_t{1} << std::min<size_t>(result, 63); }
+inline uint64_t results_needing(const Node& control_result) {
+  if (!control_result.has_attr(kNeededByAttr)) return ~uint64_t{0};
+  return static_cast<uint64_t>(control_result.attr(kNeededByAttr).integer());
+}
+
 void register_loop_op(Module& module);
 
 inline bool has_regions(const Node& node) { return node.is(kLoopOp) || node.is("Case"); }

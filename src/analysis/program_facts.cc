@@ -167,7 +167,8 @@ void ProgramFacts::visit_branches(Node& choice) {
     }
     Facts joined = sides[0];
     for (const Facts& side : sides) Doubt::between(joined, side).apply(joined);
-    for (const Facts& side : sides) join_handles(choice, output, sides[0], side, !joined.is_handle());
+    for (const Facts& side : sides)
+      join_handles(choice, output, sides[0], side, !joined.is_handle());
     facts(output) = joined;
     name_unknown_sizes(output, facts(output), symbols_);
   }
@@ -201,22 +202,27 @@ Dims ProgramFacts::laid_out_sizes(Value value) const {
 bool ProgramFacts::runs_once(const Node& node) const {
   if (has_regions(node)) return false;
   const OpRow* row = find_op_row(node.op());
-  bool once = row != nullptr && (row->effect == Effect::kRunsOnce || row->effect == Effect::kDrawsOnce);
+  bool once =
+      row != nullptr && (row->effect == Effect::kRunsOnce || row->effect == Effect::kDrawsOnce);
   bool uses_shards = false;
+  bool makes_shards = false;
   for (const Value input : node.inputs()) {
     if (input.type() != DataType::kResource && !is_ref(input.type())) continue;
     (of(input).is_handle() ? uses_shards : once) = true;
   }
   for (int i = 0; i < node.num_outputs(); ++i) {
     const Facts& result = facts_[slots(node).first_result + i];
-    once |= node.output_types()[i] == DataType::kResource && !result.is_handle();
+    if (node.output_types()[i] == DataType::kResource)
+      (result.is_handle() ? makes_shards : once) = true;
   }
   if (once && uses_shards) {
     fail_at(node, "it uses both a sharded resource and one that lives on the first device alone");
   }
   // A custom op may lack a kernel for other devices, or give other results on each.
   const bool is_custom = find_tensorflow_op(node.op()) == nullptr;
-  return once || (row == nullptr && !uses_shards && (node.is_stateful() || is_custom));
+  const bool has_no_rule = !rule(node).why_whole.empty();
+  return once ||
+         (has_no_rule && !uses_shards && !makes_shards && (node.is_stateful() || is_custom));
 }
 
 }  // namespace graphshard

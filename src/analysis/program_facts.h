@@ -29,7 +29,9 @@ class ProgramFacts {
   // The sizes that a layout of `value` splits: for a handle, those of what it holds.
   Dims laid_out_sizes(Value value) const;
 
-  const std::vector<Node*>& order(const Graph& region) const { return regions_[region.number()].order; }
+  const std::vector<Node*>& order(const Graph& region) const {
+    return regions_[region.number()].order;
+  }
   // Values are numbered through all regions, to index side tables.
   size_t number(Value value) const { return slots(*value.node).first_result + value.index; }
   size_t num_values() const { return facts_.size(); }

@@ -8,8 +8,8 @@
 namespace graphshard {
 
 // The shapes of one graph's tensors as far as they are known, for any graph: TF1 loops and TPU ops
-// are fine, and shapes that do not fit are just unknown. It answers for the nodes that the graph had
-// when it was made.
+// are fine, and shapes that do not fit are just unknown. It answers for the nodes that the graph
+// had when it was made.
 class StaticShapes {
  public:
   // For an argument that is a variable's handle, `arg_shapes` has the variable's shape.

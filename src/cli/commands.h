@@ -18,6 +18,7 @@ void add_entry_arguments(Command& command, std::vector<std::string>& feeds,
                          std::vector<std::string>& fetches, std::vector<std::string>& targets);
 void add_json_argument(Command& command, bool& json);
 
+void define_shard_command(Command& command);
 void define_opt_command(Command& command);
 void define_inspect_command(Command& command);
 void define_verify_command(Command& command);

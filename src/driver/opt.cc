@@ -6,7 +6,6 @@
 #include "io/model_reader.h"
 #include "io/model_writer.h"
 #include "io/references.h"
-#include "io/saved_functions.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -33,18 +32,6 @@ std::vector<std::string> devices_for_passes(std::string_view text) {
     devices.emplace_back(trim(name));
   }
   return devices;
-}
-
-void add_entry_points(Model& model, const OptOptions& options) {
-  const bool has_tensors =
-      !options.feeds.empty() || !options.fetches.empty() || !options.targets.empty();
-  if (has_tensors && !options.function.empty())
-    fail_usage("--function goes without --feed, --fetch and --target");
-  if (has_tensors)
-    add_signature_for_tensors(model, options.feeds, options.fetches, options.targets);
-  if (!options.function.empty()) add_signature_for_saved_function(model, options.function);
-  // With it, tf.saved_model.load would offer the old signatures.
-  if (has_tensors || !options.function.empty()) model.object_graph = {};
 }
 
 // Some rewrites cannot keep every name: a TPU cluster's members move into a function.
@@ -96,7 +83,10 @@ OptSummary opt(const ModelSource& source, const ModelDestination& destination,
     manager.time("read", [&] { model = read_model(source); });
     check_destination(model, destination);
     Module& module = *model.module;
-    add_entry_points(model, options);
+    if (add_default_signature(model, options.feeds, options.fetches, options.targets,
+                              options.function)) {
+      model.object_graph = {};  // With it, tf.saved_model.load would offer the old signatures.
+    }
     pass_options.kept_nodes = nodes_named_by(model);
     pass_options.is_saved_model = model.format == ModelFormat::kSavedModel ||
                                   format_of(destination) == ModelFormat::kSavedModel;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "io/saved_functions.h"
 #include "support/error.h"
 #include "support/text.h"
 #include "support/wire.h"
@@ -80,6 +81,17 @@ void add_signature_for_tensors(Model& model, const std::vector<std::string>& fee
   for (const std::string& fetch : fetches) outputs.push_back(endpoint_for(graph, fetch, false));
   for (const std::string& target : targets) outputs.push_back(endpoint_for(graph, target, true));
   set_default_signature(model, std::move(inputs), std::move(outputs));
+}
+
+bool add_default_signature(Model& model, const std::vector<std::string>& feeds,
+                           const std::vector<std::string>& fetches,
+                           const std::vector<std::string>& targets, std::string_view function) {
+  const bool has_tensors = !feeds.empty() || !fetches.empty() || !targets.empty();
+  if (has_tensors && !function.empty())
+    fail_usage("--function goes without --feed, --fetch and --target");
+  if (has_tensors) add_signature_for_tensors(model, feeds, fetches, targets);
+  if (!function.empty()) add_signature_for_saved_function(model, function);
+  return has_tensors || !function.empty();
 }
 
 }  // namespace graphshard

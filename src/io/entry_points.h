@@ -21,4 +21,9 @@ void add_signature_for_tensors(Model& model, const std::vector<std::string>& fee
                                const std::vector<std::string>& fetches,
                                const std::vector<std::string>& targets);
 
+// Does that, or the same from --function, and returns whether either was asked for.
+bool add_default_signature(Model& model, const std::vector<std::string>& feeds,
+                           const std::vector<std::string>& fetches,
+                           const std::vector<std::string>& targets, std::string_view function);
+
 }  // namespace graphshard

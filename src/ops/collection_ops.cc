@@ -12,7 +12,8 @@ Facts promised_shape(OpContext& c, int operand) {
   const Facts& shape = c.facts(operand);
   if (!shape.has_rank || shape.rank() != 1 || !shape.dims[0].is_static()) return {};
   Dims sizes = c.elements(operand);
-  std::replace_if(sizes.begin(), sizes.end(), [](Dim d) { return d.scale < 0; }, Dim::unknown());
+  std::replace_if(
+      sizes.begin(), sizes.end(), [](Dim d) { return d.scale < 0; }, Dim::unknown());
   return Facts::of(std::move(sizes));
 }
 
@@ -33,7 +34,9 @@ Axes store(OpContext& c, int container, int value, size_t leading) {
   const Facts& given = c.facts(value);
   if (given.is_handle()) c.container(value);
   Facts element = given;
-  if (leading > 0) element = given.rank() > 0 ? Facts::of(Dims(given.dims.begin() + 1, given.dims.end())) : Facts();
+  if (leading > 0)
+    element =
+        given.rank() > 0 ? Facts::of(Dims(given.dims.begin() + 1, given.dims.end())) : Facts();
   c.containers().write(container, element);
   c.writes_through_handle();
   return given.is_handle() ? Axes() : tail(c.operand(value), leading);
@@ -181,33 +184,34 @@ void push_on_stack(OpContext& c) {
 
 OpFamily collection_ops() {
   constexpr std::string_view kElements = "the elements' dimensions";
-  return {"Lists, arrays, stacks and optionals",
-          {
-              {"EmptyTensorList TensorListReserve", new_list, kElements},
-              {"TensorListFromTensor TensorListScatter TensorListScatterV2", list_from_tensor,
-               kElements},
-              {"TensorListPushBack", store_in_list<1, 0>, kElements},
-              {"TensorListSetItem", store_in_list<2, 0>, kElements},
-              {"TensorListScatterIntoExistingList", store_in_list<1, 1>, kElements},
-              {"TensorListGetItem", get_item, kElements},
-              {"TensorListPopBack", pop_back, kElements},
-              {"TensorListStack", stack_list, kElements},
-              {"TensorListGather", gather_from_list, kElements},
-              {"TensorListResize", resize_list, kElements},
-              {"TensorListElementShape", list_element_shape, kElements},
-              {"OptionalHasValue StackCloseV2 TensorArrayCloseV3 TensorArraySizeV3 TensorListLength",
-               scalar_about, kElements},
-              {"OptionalFromValue", optional_from_value, kElements},
-              {"OptionalNone", optional_none, kElements},
-              {"OptionalGetValue", optional_get_value, kElements},
-              {"StackV2 TensorArrayV3", new_array, kElements},
-              {"TensorArrayGradV3", array_gradient, kElements},
-              {"TensorArrayWriteV3", store_in_array<0>, kElements},
-              {"TensorArrayScatterV3", store_in_array<1>, kElements},
-              {"StackPopV2 TensorArrayReadV3", read_from, kElements},
-              {"TensorArrayGatherV3", gather_from_array, kElements},
-              {"StackPushV2", push_on_stack, kElements},
-          }};
+  return {
+      "Lists, arrays, stacks and optionals",
+      {
+          {"EmptyTensorList TensorListReserve", new_list, kElements},
+          {"TensorListFromTensor TensorListScatter TensorListScatterV2", list_from_tensor,
+           kElements},
+          {"TensorListPushBack", store_in_list<1, 0>, kElements},
+          {"TensorListSetItem", store_in_list<2, 0>, kElements},
+          {"TensorListScatterIntoExistingList", store_in_list<1, 1>, kElements},
+          {"TensorListGetItem", get_item, kElements},
+          {"TensorListPopBack", pop_back, kElements},
+          {"TensorListStack", stack_list, kElements},
+          {"TensorListGather", gather_from_list, kElements},
+          {"TensorListResize", resize_list, kElements},
+          {"TensorListElementShape", list_element_shape, kElements},
+          {"OptionalHasValue StackCloseV2 TensorArrayCloseV3 TensorArraySizeV3 TensorListLength",
+           scalar_about, kElements},
+          {"OptionalFromValue", optional_from_value, kElements},
+          {"OptionalNone", optional_none, kElements},
+          {"OptionalGetValue", optional_get_value, kElements},
+          {"StackV2 TensorArrayV3", new_array, kElements},
+          {"TensorArrayGradV3", array_gradient, kElements},
+          {"TensorArrayWriteV3", store_in_array<0>, kElements},
+          {"TensorArrayScatterV3", store_in_array<1>, kElements},
+          {"StackPopV2 TensorArrayReadV3", read_from, kElements},
+          {"TensorArrayGatherV3", gather_from_array, kElements},
+          {"StackPushV2", push_on_stack, kElements},
+      }};
 }
 
 }  // namespace graphshard

@@ -44,8 +44,9 @@ class Einsum {
       if (output.find(label) == std::string_view::npos) c_.reduce(axis, Reduction::kAdd);
     }
     const Subscripts labels(output);
-    c_.result(0, joined(joined(axes_of(labels.before, nullptr), labels.has_ellipsis ? batch_ : Axes()),
-                        axes_of(labels.after, nullptr)));
+    c_.result(0,
+              joined(joined(axes_of(labels.before, nullptr), labels.has_ellipsis ? batch_ : Axes()),
+                     axes_of(labels.after, nullptr)));
   }
 
  private:
@@ -98,16 +99,16 @@ void einsum(OpContext& c) { Einsum(c).describe(); }
 }  // namespace
 
 OpFamily contraction_ops() {
-  return {"Products",
-          {
-              {"MatMul SparseMatMul",
-               "i k, k j -> i j; sum k; swap 0 transpose_a; swap 1 transpose_b"},
-              {"BatchMatMul", "... i k, ... k j -> ... i j; sum k; swap 0 adj_x; swap 1 adj_y"},
-              {"BatchMatMulV2 BatchMatMulV3",
-               "* i k, * k j -> * i j; sum k; swap 0 adj_x; swap 1 adj_y"},
-              {"Einsum", einsum, "its equation"},
-              {"Cross", "... 3, ... 3 -> ... 3"},
-          }};
+  return {
+      "Products",
+      {
+          {"MatMul SparseMatMul", "i k, k j -> i j; sum k; swap 0 transpose_a; swap 1 transpose_b"},
+          {"BatchMatMul", "... i k, ... k j -> ... i j; sum k; swap 0 adj_x; swap 1 adj_y"},
+          {"BatchMatMulV2 BatchMatMulV3",
+           "* i k, * k j -> * i j; sum k; swap 0 adj_x; swap 1 adj_y"},
+          {"Einsum", einsum, "its equation"},
+          {"Cross", "... 3, ... 3 -> ... 3"},
+      }};
 }
 
 }  // namespace graphshard

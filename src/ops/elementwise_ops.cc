@@ -33,7 +33,8 @@ void identity(OpContext& c) {
 
 void ensure_shape(OpContext& c) {
   const Facts promised = Facts::of(c.attr("shape").shape());
-  if (!c.facts(0).has_rank && promised.has_rank) return c.result(0, OpContext::whole(promised.dims));
+  if (!c.facts(0).has_rank && promised.has_rank)
+    return c.result(0, OpContext::whole(promised.dims));
   Axes axes = c.operand(0);
   for (int d = 0; d < promised.rank() && promised.dims.size() == axes.size(); ++d) {
     if (!promised.dims[d].is_static()) continue;
@@ -116,7 +117,8 @@ OpFamily elementwise_ops() {
            "SoftsignGrad SqrtGrad TanhGrad",
            "..., ... -> ..."},
           {"Select", select_rows, "all dimensions; the condition may be of rows"},
-          {"Betainc ClipByValue StringJoin", scalar_or_same, "all dimensions; operands may be scalars"},
+          {"Betainc ClipByValue StringJoin", scalar_or_same,
+           "all dimensions; operands may be scalars"},
           {"BiasAdd", "n ... c, c -> n ... c; channels"},
           {"BiasAddV1", "... c, c -> ... c"},
           {"FakeQuantWithMinMaxVars", "..., - -> ..."},

@@ -13,7 +13,8 @@ void gather_from(OpContext& c, const Axes& source, int64_t along_index, int64_t 
   const Axes picks = c.free(Dims(c.dims(1).begin() + batch_dims, c.dims(1).end()));
   c.bind(1, joined(part(source, 0, batch_dims), picks));
   const DataType type = c.node().output().type();
-  if (is_floating(type) || is_complex(type) || type == DataType::kInt32 || type == DataType::kInt64) {
+  if (is_floating(type) || is_complex(type) || type == DataType::kInt32 ||
+      type == DataType::kInt64) {
     c.reduce(source[along], Reduction::kAdd);
     c.needs_code(source[along]);
   }

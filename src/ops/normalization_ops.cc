@@ -52,18 +52,18 @@ void cross_entropy(OpContext& c) {
 
 OpFamily normalization_ops() {
   constexpr std::string_view kWholeBatch = "all dimensions, with the statistics of the whole batch";
-  return {"Normalisation and losses",
-          {
-              {"Softmax LogSoftmax", "... c -> ... c; code softmax c"},
-              {"SparseSoftmaxCrossEntropyWithLogits",
-               "n c, n -> n, n c; code sparse_cross_entropy c"},
-              {"SoftmaxCrossEntropyWithLogits", cross_entropy, "n c, n c -> n, n c"},
-              {"FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", batch_norm, kWholeBatch},
-              {"FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3", batch_norm_grad,
-               kWholeBatch},
-              {"BatchNormWithGlobalNormalization", "n h w c, c -> n h w c"},
-              {"LRN LRNGrad", "n h w c -> n h w c; whole c"},
-          }};
+  return {
+      "Normalisation and losses",
+      {
+          {"Softmax LogSoftmax", "... c -> ... c; code softmax c"},
+          {"SparseSoftmaxCrossEntropyWithLogits", "n c, n -> n, n c; code sparse_cross_entropy c"},
+          {"SoftmaxCrossEntropyWithLogits", cross_entropy, "n c, n c -> n, n c"},
+          {"FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", batch_norm, kWholeBatch},
+          {"FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3", batch_norm_grad,
+           kWholeBatch},
+          {"BatchNormWithGlobalNormalization", "n h w c, c -> n h w c"},
+          {"LRN LRNGrad", "n h w c -> n h w c; whole c"},
+      }};
 }
 
 }  // namespace graphshard

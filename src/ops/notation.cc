@@ -119,7 +119,8 @@ class Notation::Application {
     }
     for (int i = 0; i < context_.num_results(); ++i) {
       const Pattern& result = pattern(notation_.results_, i);
-      if (result.kind == Pattern::Kind::kTensor) context_.result(i, match(-1, terms_of(result), {}));
+      if (result.kind == Pattern::Kind::kTensor)
+        context_.result(i, match(-1, terms_of(result), {}));
     }
     context_.lower_with(notation_.lowering_);
     context_.set_linearity(notation_.linearity_);
@@ -179,7 +180,8 @@ class Notation::Application {
   Axes match(int operand, const Terms& terms, Dims sizes) {
     const bool variadic = std::any_of(terms.begin(), terms.end(), is_variadic);
     const size_t fixed = terms.size() - (variadic ? 1 : 0);
-    if (operand < 0) sizes.assign(fixed + (variadic && ellipsis_ ? ellipsis_->size() : 0), Dim::unknown());
+    if (operand < 0)
+      sizes.assign(fixed + (variadic && ellipsis_ ? ellipsis_->size() : 0), Dim::unknown());
     if (sizes.size() < fixed || (!variadic && sizes.size() > fixed)) {
       throw NoRule{"an operand has an unusual rank"};
     }

@@ -169,7 +169,8 @@ Dim OpContext::broadcast_size(Dim a, Dim b) {
   if (a == b || b.is(1)) return a;
   if (a.is(1)) return b;
   if (a.is_static() && b.is_static()) fail_on_shapes();
-  if (a.is_unknown() || b.is_unknown()) return a.is_static() ? a : b.is_static() ? b : Dim::unknown();
+  if (a.is_unknown() || b.is_unknown())
+    return a.is_static() ? a : b.is_static() ? b : Dim::unknown();
   const auto is_never_one = [](Dim size) { return size.scale != 1; };
   if (is_never_one(a) && is_never_one(b)) equated_ |= symbols_.equate(a, b, node_.graph());
   const auto covers = [&](Dim wide, Dim narrow) {
@@ -285,7 +286,8 @@ bool OpContext::can_split(int factor) const {
     }
   }
   for (int r = 0; r < num_results(); ++r) {
-    if (rule_.dimension_of(num_operands() + r, factor) < 0 && !results_[r].is_handle()) return false;
+    if (rule_.dimension_of(num_operands() + r, factor) < 0 && !results_[r].is_handle())
+      return false;
   }
   for (int r = 0; r < num_results(); ++r) {
     if (rule_.dimension_of(num_operands() + r, factor) >= 0) return true;

@@ -94,6 +94,7 @@ class OpContext {
 
   void lower_with(std::string_view lowering) { rule_.lowering = lowering; }
   void always_lower_with(std::string_view lowering);
+  void take_any_layout() { rule_.takes_any_layout = true; }
   void set_linearity(Linearity linearity) { rule_.linearity = linearity; }
 
   Rule finish();

@@ -103,29 +103,29 @@ void top_k(OpContext& c) {
 
 OpFamily reduction_ops() {
   constexpr std::string_view kAnyDimension = "all dimensions; reduced ones are combined";
-  return {"Reductions and scans",
-          {
-              {"Sum", sum, kAnyDimension},
-              {"Prod", reduce_with<Reduction::kMul>, kAnyDimension},
-              {"Min", reduce_with<Reduction::kMin>, kAnyDimension},
-              {"Max", reduce_with<Reduction::kMax>, kAnyDimension},
-              {"All", reduce_with<Reduction::kAll>, kAnyDimension},
-              {"Any", reduce_with<Reduction::kAny>, kAnyDimension},
-              {"Mean EuclideanNorm", mean_or_norm, kAnyDimension},
-              {"ReduceJoin", reduce_join, "the dimensions that are not joined"},
-              {"L2Loss", "... -> ; sum ..."},
-              {"BiasAddGrad", "n ... c -> c; sum n ...; channels; linear"},
-              {"FakeQuantWithMinMaxVarsGradient", "..., ..., - -> ..., , ; sum ..."},
-              {"FakeQuantWithMinMaxVarsPerChannelGradient",
-               "... c, ... c, c -> ... c, c, c; sum ..."},
-              {"ArgMax ArgMin", arg_extremum, "all dimensions; each shard offers its best"},
-              {"TopK TopKV2", top_k, "all dimensions; each shard offers its best k"},
-              {"Cumsum Cumprod CumulativeLogsumexp", cumulative,
-               "all dimensions; shards exchange their totals"},
-              {"NthElement", "... _, - -> ..."},
-              {"InTopK InTopKV2", "n _, n, - -> n"},
-              {"LowerBound UpperBound", "n _, n v -> n v"},
-          }};
+  return {
+      "Reductions and scans",
+      {
+          {"Sum", sum, kAnyDimension},
+          {"Prod", reduce_with<Reduction::kMul>, kAnyDimension},
+          {"Min", reduce_with<Reduction::kMin>, kAnyDimension},
+          {"Max", reduce_with<Reduction::kMax>, kAnyDimension},
+          {"All", reduce_with<Reduction::kAll>, kAnyDimension},
+          {"Any", reduce_with<Reduction::kAny>, kAnyDimension},
+          {"Mean EuclideanNorm", mean_or_norm, kAnyDimension},
+          {"ReduceJoin", reduce_join, "the dimensions that are not joined"},
+          {"L2Loss", "... -> ; sum ..."},
+          {"BiasAddGrad", "n ... c -> c; sum n ...; channels; linear"},
+          {"FakeQuantWithMinMaxVarsGradient", "..., ..., - -> ..., , ; sum ..."},
+          {"FakeQuantWithMinMaxVarsPerChannelGradient", "... c, ... c, c -> ... c, c, c; sum ..."},
+          {"ArgMax ArgMin", arg_extremum, "all dimensions; each shard offers its best"},
+          {"TopK TopKV2", top_k, "all dimensions; each shard offers its best k"},
+          {"Cumsum Cumprod CumulativeLogsumexp", cumulative,
+           "all dimensions; shards exchange their totals"},
+          {"NthElement", "... _, - -> ..."},
+          {"InTopK InTopKV2", "n _, n, - -> n"},
+          {"LowerBound UpperBound", "n _, n v -> n v"},
+      }};
 }
 
 }  // namespace graphshard

@@ -6,7 +6,8 @@
 namespace graphshard {
 
 std::string_view reduction_name(Reduction reduction) {
-  constexpr std::array<std::string_view, 7> kNames = {"", "sum", "prod", "min", "max", "all", "any"};
+  constexpr std::array<std::string_view, 7> kNames = {"",    "sum", "prod", "min",
+                                                      "max", "all", "any"};
   return kNames[static_cast<size_t>(reduction)];
 }
 

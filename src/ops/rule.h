@@ -72,6 +72,8 @@ struct Rule {
   // Names code in `spmd/lowerings`, which runs if a factor that needs code is split.
   std::string_view lowering;
   bool always_lowers = false;
+  // The lowering takes the operands in whatever layouts they have, and finds them for itself.
+  bool takes_any_layout = false;
   Linearity linearity = Linearity::kNone;
   // Why the node has no rule and runs on whole tensors; empty if it has one.
   std::string_view why_whole;

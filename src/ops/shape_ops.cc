@@ -17,6 +17,7 @@ void shape_query(OpContext& c) {
     const Dim length = operand.has_rank ? Dim(operand.rank()) : Dim::unknown();
     c.result(i, is_scalar ? Axes() : Axes{OpContext::whole(length)});
   }
+  c.take_any_layout();
   c.always_lower_with("shape_query");
 }
 
@@ -169,23 +170,24 @@ void one_hot(OpContext& c) {
 }  // namespace
 
 OpFamily shape_ops() {
-  return {"Shapes",
-          {
-              {"Shape ShapeN Size Rank", shape_query, "any layout; the result is the whole tensor's"},
-              {"Reshape", reshape, "each dimension that begins a run of the same elements"},
-              {"ExpandDims", expand_dims, "all dimensions"},
-              {"Squeeze", squeeze, "the dimensions that stay"},
-              {"Transpose ConjugateTranspose", transpose, "all dimensions"},
-              {"Fill", "shape ..., - -> ..."},
-              {"Empty", "shape ... -> ..."},
-              {"BroadcastTo", broadcast_to, "all dimensions"},
-              {"Tile", tile, "dimensions that are not repeated, or are repeated from size 1"},
-              {"Pack", pack, "all but the new dimension"},
-              {"Unpack", unpack, "all but the unpacked dimension"},
-              {"OneHot", one_hot, "all dimensions"},
-              {"Const", constant, ""},
-              {"Range", range, ""},
-          }};
+  return {
+      "Shapes",
+      {
+          {"Shape ShapeN Size Rank", shape_query, "any layout; the result is the whole tensor's"},
+          {"Reshape", reshape, "each dimension that begins a run of the same elements"},
+          {"ExpandDims", expand_dims, "all dimensions"},
+          {"Squeeze", squeeze, "the dimensions that stay"},
+          {"Transpose ConjugateTranspose", transpose, "all dimensions"},
+          {"Fill", "shape ..., - -> ..."},
+          {"Empty", "shape ... -> ..."},
+          {"BroadcastTo", broadcast_to, "all dimensions"},
+          {"Tile", tile, "dimensions that are not repeated, or are repeated from size 1"},
+          {"Pack", pack, "all but the new dimension"},
+          {"Unpack", unpack, "all but the unpacked dimension"},
+          {"OneHot", one_hot, "all dimensions"},
+          {"Const", constant, ""},
+          {"Range", range, ""},
+      }};
 }
 
 }  // namespace graphshard

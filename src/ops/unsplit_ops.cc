@@ -50,8 +50,14 @@ void sample_candidates(OpContext& c) {
   c.result(2, sampled);
 }
 
+void to_bool(OpContext& c) {
+  c.result(0, {});
+  c.always_lower_with("to_bool");
+}
+
 void lookup(OpContext& c) {
-  c.result(0, OpContext::whole(c.rank(2) == 0 ? c.dims(1) : throw NoRule{"its values are vectors"}));
+  c.result(0,
+           OpContext::whole(c.rank(2) == 0 ? c.dims(1) : throw NoRule{"its values are vectors"}));
 }
 
 }  // namespace
@@ -75,7 +81,7 @@ OpFamily unsplit_ops() {
               {"ConcatOffset", "-, n -> n; whole n"},
               {"InvertPermutation", "n -> n; whole n"},
               {"Unique UniqueWithCounts", "n -> _, n, _; whole n"},
-              {"ToBool", "- -> "},
+              {"ToBool", to_bool, ""},
               {"StatelessRandomGetKeyCounter", "- -> 1, 2"},
           }};
 }

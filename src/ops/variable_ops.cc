@@ -19,8 +19,36 @@ void read_variable(OpContext& c) {
 
 void assign_variable(OpContext& c) {
   c.containers().write(c.container(0), c.facts(1));
-  if (!has_known_shape(c) || !c.facts(1).has_rank) return;
+  if (!has_known_shape(c)) return;
+  if (!c.facts(1).has_rank) return c.always_lower_with("assign_whole");
   c.bind(1, c.held(0));
+}
+
+void require_listed_tensors(OpContext& c) {
+  for (const int operand : {1, 2}) {
+    if (!c.node().input(operand).node->is("Const"))
+      throw NoRule{"its keys are known only at run time"};
+  }
+}
+
+// A tensor that is read only to be assigned has its variable's shape.
+void restore(OpContext& c) {
+  require_listed_tensors(c);
+  for (const Use use : c.node().uses()) {
+    if (use.is_control() || !use.user->is("AssignVariableOp")) continue;
+    const int variable = c.containers().variable(*use.user->input(0).node);
+    if (variable == Facts::kNoContainer) continue;
+    const Facts held = c.containers().read(variable);
+    if (held.static_shape().is_fully_known())
+      c.result(use.user->input(1).index, OpContext::whole(held.dims));
+  }
+  c.always_lower_with("restore");
+}
+
+void save(OpContext& c) {
+  require_listed_tensors(c);
+  c.take_any_layout();
+  c.always_lower_with("save");
 }
 
 void touch_variable(OpContext& c) {
@@ -70,25 +98,28 @@ OpFamily variable_ops() {
           {"VarHandleOp", variable_handle, "one variable for each shard", Effect::kReadsVariables},
           {"ReadVariableOp", read_variable, kAll, Effect::kReadsVariables},
           {"VarIsInitializedOp", touch_variable, "any layout", Effect::kReadsVariables},
-          {"DestroyResourceOp DisableCopyOnRead", touch_variable, "any layout",
-           Effect::kWritesVariables},
+          {"DestroyResourceOp", touch_variable, "any layout", Effect::kWritesVariables},
           {"AssignVariableOp", assign_variable, kAll, Effect::kWritesVariables},
           {"AssignAddVariableOp AssignSubVariableOp", "..., ... -> ", Effect::kWritesVariables},
           {"ResourceApplyAdaMax ResourceApplyAdadelta ResourceApplyAdagrad ResourceApplyAdagradDA "
            "ResourceApplyAdagradV2 ResourceApplyAdam ResourceApplyAdamWithAmsgrad "
-           "ResourceApplyAddSign ResourceApplyCenteredRMSProp ResourceApplyFtrl ResourceApplyFtrlV2 "
+           "ResourceApplyAddSign ResourceApplyCenteredRMSProp ResourceApplyFtrl "
+           "ResourceApplyFtrlV2 "
            "ResourceApplyGradientDescent ResourceApplyKerasMomentum ResourceApplyMomentum "
            "ResourceApplyPowerSign ResourceApplyProximalAdagrad "
            "ResourceApplyProximalGradientDescent ResourceApplyRMSProp",
            apply_dense, kAll, Effect::kWritesVariables},
           {"ResourceScatterAdd ResourceScatterDiv ResourceScatterMax ResourceScatterMin "
-           "ResourceScatterMul ResourceScatterSub ResourceScatterUpdate ResourceSparseApplyAdadelta "
+           "ResourceScatterMul ResourceScatterSub ResourceScatterUpdate "
+           "ResourceSparseApplyAdadelta "
            "ResourceSparseApplyAdagrad ResourceSparseApplyAdagradDA ResourceSparseApplyAdagradV2 "
            "ResourceSparseApplyCenteredRMSProp ResourceSparseApplyFtrl ResourceSparseApplyFtrlV2 "
            "ResourceSparseApplyKerasMomentum ResourceSparseApplyMomentum "
            "ResourceSparseApplyProximalAdagrad ResourceSparseApplyProximalGradientDescent "
            "ResourceSparseApplyRMSProp",
            update_rows, kRows, Effect::kWritesVariables},
+          {"RestoreV2", restore, "each device reads its own slices"},
+          {"SaveV2", save, "each device writes its own slices"},
           {"RngReadAndSkip", "_, - -> 3", Effect::kWritesVariables},
           {"ResourceCountUpTo", " -> ", Effect::kWritesVariables},
       }};

@@ -12,7 +12,8 @@ bool mentions(std::string_view op, std::string_view word) {
 WindowRoles convolution_roles(std::string_view op) {
   WindowRoles roles;
   // Some gradients take the tensor whose gradient they give, others only its shape.
-  const bool takes_tensor = op.starts_with("Dilation") || (op.starts_with("Conv2D") && op.ends_with("V2")) ||
+  const bool takes_tensor = op.starts_with("Dilation") ||
+                            (op.starts_with("Conv2D") && op.ends_with("V2")) ||
                             (op.starts_with("Conv3D") && !op.ends_with("V2"));
   if (mentions(op, "BackpropInput")) {
     roles = {.images = {3}, .features = {2}, .filter = 1};
@@ -66,7 +67,8 @@ std::vector<Window> windows_of(const Node& node, const Dims& image, const Dims& 
   const int channel = channel_dimension(node, rank);
   if (window.empty()) window = node.attr("ksize").integers();
   if (strides.empty()) strides = node.attr("strides").integers();
-  std::vector<int64_t> dilations = node.attr(node.has_attr("rates") ? "rates" : "dilations").integers();
+  std::vector<int64_t> dilations =
+      node.attr(node.has_attr("rates") ? "rates" : "dilations").integers();
   std::vector<int64_t> paddings = node.attr("explicit_paddings").integers();
   dilations.resize(rank, 1);
   paddings.resize(2 * rank, 0);

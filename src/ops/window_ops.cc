@@ -8,7 +8,8 @@ namespace {
 
 class WindowedOp {
  public:
-  explicit WindowedOp(OpContext& context) : c_(context), roles_(window_roles(context.node().op())) {}
+  explicit WindowedOp(OpContext& context)
+      : c_(context), roles_(window_roles(context.node().op())) {}
 
   void describe() {
     const int first_image = roles_.image_shape == WindowRoles::kNone ? roles_.images[0] : -1;

@@ -18,13 +18,22 @@ PassManager::PassManager(Instrumentation instrumentation)
 
 void PassManager::transform(std::string_view name, Module& module,
                             const std::function<void()>& step) {
+  convert(name, module, [&]() -> Module& {
+    step();
+    return module;
+  });
+}
+
+void PassManager::convert(std::string_view name, Module& source,
+                          const std::function<Module&()>& step) {
   ++transforms_;
-  dump(name, "before", module);
-  time(name, step);
-  dump(name, "after", module);
+  dump(name, "before", source);
+  Module* result = nullptr;
+  time(name, [&] { result = &step(); });
+  dump(name, "after", *result);
   if (!verifies()) return;
   try {
-    verify_module(module);
+    verify_module(*result);
   } catch (const Error& error) {
     fail("the graph is invalid after the pass '{}': {}", name, error.what());
   }

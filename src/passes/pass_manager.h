@@ -34,6 +34,8 @@ class PassManager {
 
   // A step that changes `module`.
   void transform(std::string_view name, Module& module, const std::function<void()>& step);
+  // A step that makes another module of `source`, and returns it.
+  void convert(std::string_view name, Module& source, const std::function<Module&()>& step);
   // A step that is only timed.
   void time(std::string_view name, const std::function<void()>& step);
   bool verifies() const { return instrumentation_.verify_each; }

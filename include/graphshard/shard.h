@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "graphshard/model_files.h"
+#include "graphshard/pass_options.h"
+
+namespace graphshard {
+
+// Which parts of a model are called.
+struct EntryOptions {
+  // Keys of signatures; by default all.
+  std::vector<std::string> signatures = {};
+  // "[KEY=]TENSOR" and op names, which become the signature `serving_default`.
+  std::vector<std::string> feeds = {};
+  std::vector<std::string> fetches = {};
+  std::vector<std::string> targets = {};
+  // A saved function to make that signature from instead.
+  std::string function = {};
+  // "KEY=8,224,224,3", with `?` for any size.
+  std::vector<std::string> input_shapes = {};
+};
+
+struct ShardOptions {
+  // "data=2,model=4"; a bare "4" means "data=4".
+  std::string mesh;
+  // "cpu", "gpu", or a comma-separated list of device names.
+  std::string devices = "cpu";
+  // A file of layouts, one to a line. Those in `layouts` come after its own.
+  std::string layouts_file = {};
+  // "PATTERN=SPEC"; the last that matches wins.
+  std::vector<std::string> layouts = {};
+  // Patterns of tensors whose shards the output prints as it runs.
+  std::vector<std::string> prints = {};
+  EntryOptions entries = {};
+  Instrumentation instrumentation = {};
+};
+
+struct ShardSummary {
+  struct Device {
+    std::string name;
+    int64_t variable_bytes = 0;
+  };
+  struct Variable {
+    std::string name;
+    std::string shape;
+    std::string layout;
+    int64_t bytes = 0;
+  };
+  // Exchanges of one kind over the same axes, in one signature. One in a loop counts once.
+  struct Exchanges {
+    std::string signature;
+    std::string kind;
+    std::vector<std::string> axes;
+    int64_t count = 0;
+    // That each device gives them; an unknown size counts as 64.
+    int64_t bytes = 0;
+  };
+  // A node whose operands were split, but which runs on whole tensors.
+  struct WholeOp {
+    std::string node;
+    std::string op;
+    std::string reason;
+    int64_t gathered_bytes = 0;
+  };
+
+  std::string output;
+  std::string mesh;
+  std::vector<std::string> signatures;
+  std::vector<Device> devices;
+  int64_t variable_bytes = 0;  // Of the unsharded model.
+  std::vector<Variable> variables;
+  std::vector<Exchanges> exchanges;
+  std::vector<WholeOp> whole_ops;
+  std::vector<std::string> notes;
+  // The lines of Python that load the output.
+  std::string loading_code;
+
+  std::string to_text() const;
+  std::string to_json() const;
+};
+
+// Reads a model, and writes one that stock TensorFlow runs across the mesh with the same results,
+// calls and checkpoints. Raises Error.
+ShardSummary shard(const ModelSource& source, const ModelDestination& destination,
+                   const ShardOptions& options);
+
+}  // namespace graphshard

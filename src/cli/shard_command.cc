@@ -1,0 +1,49 @@
+#include <fmt/core.h>
+
+#include "cli/commands.h"
+#include "graphshard/shard.h"
+
+namespace graphshard {
+namespace {
+
+struct ShardArguments {
+  ModelSource source;
+  ModelDestination destination;
+  ShardOptions options;
+  bool json = false;
+};
+
+}  // namespace
+
+void define_shard_command(Command& command) {
+  auto& arguments = command.make_arguments<ShardArguments>();
+  ShardOptions& options = arguments.options;
+  EntryOptions& entries = options.entries;
+  add_model_arguments(command, arguments.source);
+  add_output_arguments(command, arguments.destination);
+  command.required_option("--mesh", "MESH", options.mesh,
+                          "The devices' grid: data=2,model=4, or 4");
+  command.repeated("--layout", "PATTERN=SPEC", options.layouts,
+                   "How to split inputs, variables or tensors: 'l*_w1=_,model'");
+  command.option("--layouts", "FILE", options.layouts_file,
+                 "A file of such layouts, one to a line");
+  command.option("--devices", "cpu|gpu|LIST", options.devices,
+                 "The mesh's devices, in row-major order");
+  command.repeated("--signature", "KEY", entries.signatures, "A signature to keep; by default all");
+  add_entry_arguments(command, entries.feeds, entries.fetches, entries.targets);
+  command.option("--function", "NAME", entries.function,
+                 "A saved function to make the signature from");
+  command.repeated("--input-shape", "KEY=SIZES", entries.input_shapes,
+                   "Pins an input's shape: x=8,224,224,3");
+  command.repeated("--print", "PATTERN", options.prints,
+                   "Makes the output print a tensor's shards as it runs");
+  add_instrumentation_arguments(command, options.instrumentation);
+  add_json_argument(command, arguments.json);
+  command.on_run([&arguments] {
+    const ShardSummary summary = shard(arguments.source, arguments.destination, arguments.options);
+    fmt::print("{}", arguments.json ? summary.to_json() + "\n" : summary.to_text());
+    return 0;
+  });
+}
+
+}  // namespace graphshard

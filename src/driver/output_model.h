@@ -1,0 +1,23 @@
+#pragma once
+
+#include <span>
+
+#include "analysis/program_facts.h"
+#include "driver/entry_points.h"
+#include "emit/emitter.h"
+
+namespace graphshard {
+
+// Replaces the model's graph by the emitted program. Inputs and outputs keep their nodes' names
+// where they can, and the model's signatures, saver and assets are told where they cannot.
+// Returns the exchanges of each entry, and the module that was replaced, which others may point
+// into.
+struct Replacement {
+  std::vector<std::vector<EmittedExchange>> exchanges;
+  std::unique_ptr<Module> original;
+};
+
+Replacement replace_graph(Model& model, std::span<const EntryPoint> entries,
+                          const ProgramFacts& facts, LocalProgram& program, const Target& target);
+
+}  // namespace graphshard

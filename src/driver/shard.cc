@@ -1,0 +1,156 @@
+#include "graphshard/shard.h"
+
+#include <cctype>
+
+#include "driver/guard.h"
+#include "driver/output_model.h"
+#include "driver/user_layouts.h"
+#include "io/model_reader.h"
+#include "io/model_writer.h"
+#include "ir/call_graph.h"
+#include "ir/traversal.h"
+#include "passes/pass_manager.h"
+#include "report/summary.h"
+#include "spmd/partition.h"
+
+namespace graphshard {
+namespace {
+
+// A signature's key may be any text, but the entry's name ends up in names of nodes.
+std::string entry_name(std::string key) {
+  for (char& c : key) c = std::isalnum(static_cast<unsigned char>(c)) != 0 ? c : '_';
+  return "sharded_" + key;
+}
+
+void extract_entries(Program& program, std::span<const EntryPoint> entries) {
+  for (const EntryPoint& entry : entries) {
+    std::vector<Feed> feeds;
+    std::vector<Value> fetches;
+    for (const EntryPoint::Input& input : entry.inputs) feeds.push_back(input.feed);
+    for (const EntryPoint::Output& output : entry.outputs) fetches.push_back(output.fetch);
+    program.entries.push_back(
+        {entry.key, extract_entry(*program.module, entry_name(entry.key), feeds, fetches)});
+  }
+}
+
+// What the entries do not reach need not be dumped or verified from here on.
+void drop_other_functions(Program& program) {
+  absl::flat_hash_set<const Function*> kept;
+  for (const Entry& entry : program.entries) {
+    kept.insert(entry.function);
+    for (const Function* function : reachable_functions(entry.function->body().nodes()))
+      kept.insert(function);
+  }
+  for (Function* function : program.module->functions()) {
+    if (!kept.contains(function)) program.module->remove_function(function);
+  }
+}
+
+class ShardPipeline {
+ public:
+  ShardPipeline(const ModelDestination& destination, const ShardOptions& options)
+      : destination_(destination),
+        options_(options),
+        target_(Target::parse(Mesh::parse(options.mesh), options.devices)),
+        user_layouts_(options, target_.mesh),
+        passes_(options.instrumentation) {}
+
+  ShardSummary run(const ModelSource& source) {
+    passes_.time("read", [&] { read(source); });
+    tidy();
+    std::optional<ProgramFacts> facts;
+    std::optional<Layouts> layouts;
+    LocalProgram local;
+    Replacement replacement;
+    passes_.time("infer-shapes", [&] { facts.emplace(program_); });
+    passes_.time("propagate", [&] {
+      layouts.emplace(*facts, target_.mesh, user_layouts_.resolve(program_, *facts, entries_));
+    });
+    if (passes_.verifies()) layouts->verify();
+    passes_.convert("partition", *model_.module, [&]() -> Module& {
+      local = partition(*facts, *layouts, target_.mesh, {target_.devices, target_.has_gpus});
+      return *local.module;
+    });
+    if (!model_.object_graph.empty()) {
+      summary_.notes.emplace_back(
+          "the object graph is not kept, as it would put all variables on one device: call the "
+          "model through .signatures");
+    }
+    passes_.convert("emit", *local.module, [&]() -> Module& {
+      replacement = replace_graph(model_, entries_, *facts, local, target_);
+      return *model_.module;
+    });
+    passes_.time("write", [&] { write_model(model_, destination_); });
+    summarize(local, replacement);
+    passes_.report();
+    return std::move(summary_);
+  }
+
+ private:
+  void read(const ModelSource& source) {
+    model_ = read_model(source);
+    check_destination(model_, destination_);
+    choose_signatures(model_, options_.entries);
+    provide_for_variables(model_, format_of(destination_));
+    entries_ = find_entry_points(model_, options_.entries);
+  }
+
+  void tidy() {
+    Module& module = *model_.module;
+    program_.module = &module;
+    passes_.transform("extract-entries", module, [&] {
+      extract_entries(program_, entries_);
+      for (Node* node : module.graph().nodes()) module.graph().remove(node);
+      drop_other_functions(program_);
+    });
+    passes_.transform("build-regions", module, [&] {
+      for (const Entry& entry : program_.entries) build_regions(*entry.function);
+      drop_other_functions(program_);
+      user_layouts_.mark_tensors(program_, entries_);
+    });
+    passes_.transform("simplify", module, [&] {
+      simplify_program(program_);
+      drop_other_functions(program_);
+    });
+  }
+
+  void summarize(const LocalProgram& local, const Replacement& replacement) {
+    summary_.output = destination_.path;
+    summarize_program(local, target_, summary_);
+    for (size_t e = 0; e < entries_.size(); ++e) {
+      if (!entries_[e].is_signature) continue;
+      summary_.signatures.push_back(entries_[e].key);
+      summarize_exchanges(entries_[e].key, replacement.exchanges[e], target_.mesh, summary_);
+      for (const EntryPoint::Input& input : entries_[e].inputs) {
+        if (input.key.empty() || input.feed.shape.dims) continue;
+        summary_.notes.push_back(fmt::format(
+            "the input '{}' is not split, as its rank is unknown: pin it with --input-shape",
+            input.key));
+      }
+    }
+    summary_.loading_code =
+        loading_code(model_, destination_.path, format_of(destination_), target_);
+  }
+
+  const ModelDestination& destination_;
+  const ShardOptions& options_;
+  Target target_;
+  UserLayouts user_layouts_;
+  PassManager passes_;
+  Model model_;
+  std::vector<EntryPoint> entries_;
+  Program program_{nullptr};
+  ShardSummary summary_;
+};
+
+}  // namespace
+
+ShardSummary shard(const ModelSource& source, const ModelDestination& destination,
+                   const ShardOptions& options) {
+  ShardPipeline pipeline(destination, options);
+  ShardSummary summary;
+  guard_errors(source.path, [&] { summary = pipeline.run(source); });
+  return summary;
+}
+
+}  // namespace graphshard

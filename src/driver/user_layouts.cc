@@ -1,0 +1,177 @@
+#include "driver/user_layouts.h"
+
+#include "ir/builder.h"
+#include "spmd/partition.h"
+#include "support/encoding.h"
+#include "support/error.h"
+#include "support/files.h"
+
+namespace graphshard {
+namespace {
+
+constexpr int kNoRule = -1;
+
+// A variable also goes by its checkpoint key, with and without the ending that TF2 gives each.
+void add_checkpoint_keys(Function& restore, std::vector<Variable>& variables) {
+  constexpr std::string_view kEnding = "/.ATTRIBUTES/VARIABLE_VALUE";
+  for (const Node* node : restore.body().nodes()) {
+    if (!node->is("RestoreV2") || !node->input(1).node->is("Const")) continue;
+    const TensorView listed = node->input(1).node->attr("value").tensor();
+    if (listed.shape().num_elements() != node->num_outputs()) continue;
+    const std::vector<std::string_view> keys = listed.strings();
+    for (const Use use : node->uses()) {
+      if (use.is_control() || !use.user->input(0).node->has_attr(kVariableAttr)) continue;
+      std::vector<std::string>& names =
+          variables[use.user->input(0).node->attr(kVariableAttr).integer()].names;
+      const std::string_view key = keys[use.user->input(use.input).index];
+      names.emplace_back(key);
+      if (key.ends_with(kEnding)) names.emplace_back(key.substr(0, key.size() - kEnding.size()));
+    }
+  }
+}
+
+void note_used_variables(Function& region, std::vector<bool>& is_used) {
+  for (const Node* node : region.body().nodes()) {
+    if (node->has_attr(kVariableAttr)) is_used[node->attr(kVariableAttr).integer()] = true;
+    for (Function* inner : regions_of(*node)) note_used_variables(*inner, is_used);
+  }
+}
+
+// A variable that only the checkpoint has, such as a slot in a serving model, is not worth a copy
+// on each device.
+Layout parked(const StaticShape& shape, const Mesh& mesh) {
+  constexpr int64_t kSmallestParked = 4096;
+  Layout layout;
+  if (shape.num_elements() < kSmallestParked || !shape.dims) return layout;
+  const auto longest = std::max_element(shape.dims->begin(), shape.dims->end());
+  if (*longest >= mesh.num_devices())
+    layout.set(static_cast<int>(longest - shape.dims->begin()), {mesh.splitting_axes()});
+  return layout;
+}
+
+}  // namespace
+
+UserLayouts::UserLayouts(const ShardOptions& options, const Mesh& mesh)
+    : mesh_(mesh), has_prints_(!options.prints.empty()) {
+  if (!options.layouts_file.empty()) {
+    Arena file;
+    rules_.add_lines(decode_text(map_file(options.layouts_file, file)), mesh, options.layouts_file);
+  }
+  for (const std::string& text : options.layouts) rules_.add(text, mesh);
+  for (const std::string& pattern : options.prints) {
+    prints_.add(split_tensor_name(pattern).first == pattern ? pattern + ":0=" : pattern + "=",
+                mesh);
+  }
+}
+
+void UserLayouts::mark_region(Function& region, std::vector<std::string>& seen) {
+  for (Node* node : region.body().nodes()) {
+    for (Function* inner : regions_of(*node)) mark_region(*inner, seen);
+    if (is_function_result(*node) || has_regions(*node) ||
+        (is_function_arg(*node) && !node->has_attr(kFedShapeAttr)))
+      continue;
+    for (const Value tensor : node->outputs()) {
+      if (tensor.type() == DataType::kResource || is_ref(tensor.type())) continue;
+      // By its name in its own function, or by the path of calls that leads to it.
+      const std::vector<std::string> names = {
+          fmt::format("{}:{}", node->origin().node, tensor.index), tensor.name()};
+      seen.push_back(names[0]);
+      const int rule = rules_.match(names, true);
+      const bool is_printed = prints_.match(names, true) != kNoRule;
+      if (rule == kNoRule && !is_printed) continue;
+      const std::vector<Use> uses = uses_of(tensor);
+      Node* mark = Builder(region.body(), node->name())
+                       .node("Identity", {tensor}, {{kMarkAttr, attr::integer(rule)}});
+      mark->set_origin(node->origin());
+      if (is_printed) mark->set_attr(kPrintAttr, attr::string(names[0]));
+      for (const Use use : uses) use.user->set_input(use.input, mark->output());
+    }
+  }
+}
+
+void UserLayouts::mark_tensors(Program& program, std::span<const EntryPoint> entries) {
+  if (!rules_.has_tensor_patterns() && !has_prints_) return;
+  std::vector<std::string> seen;
+  for (size_t e = 0; e < entries.size(); ++e) {
+    if (entries[e].is_signature) mark_region(*program.entries[e].function, seen);
+  }
+  rules_.check_all_matched(seen, true);
+  prints_.check_all_matched(seen, true);
+}
+
+void UserLayouts::resolve_marks(Function& region, const ProgramFacts& facts, GivenLayouts& given) {
+  for (Node* node : facts.order(region.body())) {
+    for (Function* inner : regions_of(*node)) resolve_marks(*inner, facts, given);
+    const auto rule = static_cast<int>(node->attr(kMarkAttr).integer());
+    if (!node->has_attr(kMarkAttr) || rule == kNoRule || facts.of(node->output()).is_handle())
+      continue;
+    given.tensors.emplace_back(
+        node->output(),
+        rules_.layout_for(rule, node->origin().node, facts.of(node->output()).static_shape()));
+  }
+}
+
+void UserLayouts::resolve_variables(Program& program, const ProgramFacts& facts,
+                                    std::span<const EntryPoint> entries, GivenLayouts& given) {
+  std::vector<bool> is_used(program.variables.size());
+  for (size_t e = 0; e < entries.size(); ++e) {
+    if (entries[e].is_signature) {
+      note_used_variables(*program.entries[e].function, is_used);
+    } else if (entries[e].key == kRestoreEntry) {
+      add_checkpoint_keys(*program.entries[e].function, program.variables);
+    }
+  }
+  for (int v = 0; v < std::ssize(program.variables); ++v) {
+    const Variable& variable = program.variables[v];
+    const StaticShape shape = facts.containers().element(v).static_shape();
+    const int rule = rules_.match(variable.names, false);
+    if (rule == kNoRule) {
+      if (!is_used[v] && !facts.containers().stays_whole(v))
+        given.variables.emplace_back(v, parked(shape, mesh_));
+      continue;
+    }
+    const Layout& layout = rules_.layout_for(rule, variable.name, shape);
+    if (!layout.is_whole() && (variable.is_opaque || !shape.is_fully_known())) {
+      fail("the variable '{}' cannot be split: {}", variable.name,
+           variable.is_opaque ? "its handle goes to an op that has no rule"
+                              : "its shape may change");
+    }
+    given.variables.emplace_back(v, layout);
+  }
+}
+
+GivenLayouts UserLayouts::resolve(Program& program, const ProgramFacts& facts,
+                                  std::span<const EntryPoint> entries) {
+  GivenLayouts given;
+  const int data_axis = mesh_.find_axis("data");
+  if (data_axis >= 0 && mesh_.axes()[data_axis].size > 1) given.batch_axis = data_axis;
+  std::vector<std::string> names;
+  for (size_t e = 0; e < entries.size(); ++e) {
+    Function& function = *program.entries[e].function;
+    for (size_t i = 0; i < entries[e].inputs.size(); ++i) {
+      const std::string& key = entries[e].inputs[i].key;
+      const Value arg = function.args()[i]->output();
+      const Facts& known = facts.of(arg);
+      Layout layout;
+      if (!key.empty()) names.push_back(key);
+      if (const int rule = key.empty() ? kNoRule : rules_.match({&key, 1}, false);
+          rule != kNoRule) {
+        layout = rules_.layout_for(rule, key, known.static_shape());
+      } else if (!key.empty() && given.batch_axis >= 0 && known.rank() > 0 &&
+                 !known.dims[0].is(1)) {
+        layout.set(0, {AxisList::of({given.batch_axis})});
+      } else {
+        continue;
+      }
+      given.tensors.emplace_back(arg, layout);
+    }
+    resolve_marks(function, facts, given);
+  }
+  resolve_variables(program, facts, entries, given);
+  for (const Variable& variable : program.variables)
+    names.insert(names.end(), variable.names.begin(), variable.names.end());
+  rules_.check_all_matched(names, false);
+  return given;
+}
+
+}  // namespace graphshard

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "driver/entry_points.h"
+#include "sharding/layout_rules.h"
+#include "sharding/propagation.h"
+
+namespace graphshard {
+
+// Finds what the user's patterns name in a program.
+class UserLayouts {
+ public:
+  // Reads the rules; bad ones are a UsageError.
+  UserLayouts(const ShardOptions& options, const Mesh& mesh);
+
+  // Before the program is simplified: puts a marked Identity after each tensor that a layout or
+  // --print names, so that it outlasts the forwarding of identities.
+  void mark_tensors(Program& program, std::span<const EntryPoint> entries);
+
+  GivenLayouts resolve(Program& program, const ProgramFacts& facts,
+                       std::span<const EntryPoint> entries);
+
+ private:
+  void mark_region(Function& region, std::vector<std::string>& seen);
+  void resolve_marks(Function& region, const ProgramFacts& facts, GivenLayouts& given);
+  void resolve_variables(Program& program, const ProgramFacts& facts,
+                         std::span<const EntryPoint> entries, GivenLayouts& given);
+
+  const Mesh& mesh_;
+  LayoutRules rules_;
+  LayoutRules prints_;
+  bool has_prints_;
+};
+
+}  // namespace graphshard

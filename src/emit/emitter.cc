@@ -1,0 +1,30 @@
+#include "emit/emitter.h"
+
+#include "emit/region_emitter.h"
+
+namespace graphshard {
+
+Emitter::Emitter(LocalProgram& program, const Target& target, Module& output)
+    : target_(target),
+      library_(output, *program.library, target),
+      segments_(program, target, library_) {}
+
+EmittedEntry Emitter::emit_entry(const Entry& entry, const std::vector<Value>& inputs) {
+  Function& function = *entry.function;
+  RegionEmitter::ShardIndices indices;
+  RegionEmitter region(*this, function, library_.output().graph(), std::string(function.name()),
+                       indices);
+  std::vector<PerDevice> args;
+  args.reserve(inputs.size());
+  for (const Value input : inputs) args.emplace_back(target_.num_devices(), input);
+  region.emit(args);
+
+  EmittedEntry emitted{{}, {}, std::exchange(exchanges_, {})};
+  for (size_t i = 0; i < function.results().size(); ++i) {
+    emitted.results.push_back(region.result(i)[0]);
+    emitted.effects.push_back(region.effects_for(result_bit(i)));
+  }
+  return emitted;
+}
+
+}  // namespace graphshard

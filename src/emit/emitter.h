@@ -1,0 +1,47 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <string>
+#include <vector>
+
+#include "emit/exchanges.h"
+#include "emit/segments.h"
+
+namespace graphshard {
+
+// One exchange of the output; it may carry many tensors.
+struct EmittedExchange {
+  std::string_view op;
+  AxisList axes;
+  double bytes;  // That each device gives it.
+  std::vector<Origin> origins;
+};
+
+struct EmittedEntry {
+  std::vector<Value> results;
+  // For each result, the side effects that must have happened when it is handed out.
+  std::vector<std::vector<Node*>> effects;
+  std::vector<EmittedExchange> exchanges;
+};
+
+// Turns a local program into TensorFlow nodes on devices, at the top level of `output`.
+class Emitter {
+ public:
+  // `output` must be a sibling of the program's module.
+  Emitter(LocalProgram& program, const Target& target, Module& output);
+
+  // `inputs` are whole tensors at the top level.
+  EmittedEntry emit_entry(const Entry& entry, const std::vector<Value>& inputs);
+
+ private:
+  friend class RegionEmitter;
+
+  const Target& target_;
+  FunctionLibrary library_;
+  SegmentEmitter segments_;
+  absl::flat_hash_map<std::string, Node*> shared_nodes_;
+  std::vector<EmittedExchange> exchanges_;
+};
+
+}  // namespace graphshard

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <functional>
+#include <string>
+
+#include "emit/target.h"
+#include "ir/builder.h"
+#include "ir/module.h"
+
+namespace graphshard {
+
+// The functions of the output. TensorFlow's start-up grows with their nodes, so equal ones are one.
+class FunctionLibrary {
+ public:
+  // `originals` has the model's own functions.
+  FunctionLibrary(Module& output, Module& originals, const Target& target)
+      : output_(output), originals_(originals), target_(target) {}
+
+  Module& output() const { return output_; }
+
+  // The function that `key` describes; `fill` makes it the first time.
+  Function& shared(const std::string& key, std::string_view name,
+                   const std::function<void(Function&)>& fill);
+  // One that is never inlined, and so is prepared once however many devices call it.
+  Function& add(std::string_view name, const std::function<void(Function&)>& fill);
+  // The condition of a While whose first value says whether to go on.
+  Function& first_argument(const std::vector<DataType>& types);
+
+  Node* call(Builder& builder, Function& function, const std::vector<Value>& inputs) const;
+
+  // A node of the local program, without its edges and graphshard's own attrs. The model's
+  // functions that it names are brought along.
+  Node* copy(const Node& node, Graph& into);
+
+ private:
+  void bring_functions_of(const Node& node);
+
+  Module& output_;
+  Module& originals_;
+  const Target& target_;
+  absl::flat_hash_map<std::string, Function*> shared_;
+};
+
+// Marks a function stateful if any of its nodes is.
+void note_statefulness(Function& function);
+
+}  // namespace graphshard

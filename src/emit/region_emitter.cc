@@ -1,0 +1,157 @@
+#include "emit/region_emitter.h"
+
+namespace graphshard {
+
+RegionEmitter::RegionEmitter(Emitter& emitter, Function& region, Graph& into, std::string scope,
+                             ShardIndices& indices)
+    : emitter_(emitter),
+      target_(emitter.target_),
+      region_(region),
+      scope_(std::move(scope)),
+      builder_(into, scope_, target_.host),
+      indices_(indices) {}
+
+void RegionEmitter::emit(const std::vector<PerDevice>& args) {
+  for (size_t i = 0; i < args.size(); ++i) values_[region_.args()[i]->output()] = args[i];
+  pass_device_values_into_regions(region_);
+  const std::vector<Step> steps = schedule(region_);
+  std::vector<Segment> segments;
+  for (const Step& step : steps) {
+    if (step.kind == Step::Kind::kSegment) segments.emplace_back(step.nodes);
+  }
+  absl::flat_hash_map<std::string_view, int> repeats;
+  for (const Segment& segment : segments) ++repeats[segment.structure];
+  const Segment* segment = segments.data();
+  for (const Step& step : steps) {
+    Node& first = *step.nodes[0];
+    if (step.kind == Step::Kind::kSegment) {
+      emit_segment(*segment, repeats[segment->structure] > 1);
+      ++segment;
+    } else if (step.kind == Step::Kind::kExchange) {
+      emit_exchange(step.nodes);
+    } else if (first.is(kLoopOp)) {
+      emit_loop(first);
+    } else {
+      first.is("Case") ? emit_choice(first) : emit_once(first);
+    }
+  }
+}
+
+std::vector<Node*> RegionEmitter::effects_for(uint64_t results) const {
+  std::vector<Node*> all;
+  absl::flat_hash_set<const Node*> seen;
+  for (const Node* effect : region_.control_results()) {
+    const std::vector<Node*>& nodes = effects_of(*effect->controls()[0]);
+    if ((results_needing(*effect) & results) == 0 || !seen.insert(nodes[0]).second) continue;
+    all.insert(all.end(), nodes.begin(), nodes.end());
+  }
+  return all;
+}
+
+// Grappler would copy a function for each constant that it is called with, so the constants go
+// through a call of their own.
+PerDevice RegionEmitter::shard_indices(AxisList axes) {
+  PerDevice& indices = indices_[axes.key()];
+  Function& opaque = emitter_.library_.shared("opaque", "shard_index", [](Function& f) {
+    f.add_result("index", Builder(f.body()).op(
+                              "Identity", {f.add_arg("constant", DataType::kInt64)->output()}));
+  });
+  for (int device = static_cast<int>(indices.size()); device < target_.num_devices(); ++device) {
+    Builder b = on(device);
+    const Value index = b.integer(target_.mesh.shard_of(device, axes), DataType::kInt64);
+    indices.push_back(emitter_.library_.call(b, opaque, {index})->output());
+  }
+  return indices;
+}
+
+PerDevice RegionEmitter::values_of(Value value) {
+  if (const auto known = values_.find(value); known != values_.end()) return known->second;
+  const Node& node = *value.node;
+  if (node.is(kShardIndexOp)) return shard_indices(axes_of(node));
+  PerDevice made;
+  for (int device = 0; device < target_.num_devices() && node.is("VarHandleOp"); ++device) {
+    made.push_back(emitter_.segments_.make_handle(node, device, builder_.graph())->output());
+    made.back().node->set_device(target_.devices[device]);
+  }
+  if (made.empty())
+    made.assign(target_.num_devices(), builder_.constant(node.attr("value").tensor().bytes()));
+  return values_[value] = made;
+}
+
+Value RegionEmitter::first_device_value(Value value) {
+  const auto known = values_.find(value);
+  return known != values_.end() ? known->second[0] : values_of(value)[0];
+}
+
+void RegionEmitter::wait_for(std::span<Node* const> earlier, Node* user) const {
+  for (const Node* node : earlier) {
+    for (Node* effect : effects_of(*node)) user->add_control(effect);
+  }
+}
+
+void RegionEmitter::emit_segment(const Segment& segment, bool is_repeated) {
+  const std::vector<Function*> functions = emitter_.segments_.functions_for(segment, is_repeated);
+  std::vector<std::vector<Value>> inputs(target_.num_devices());
+  for (const Value input : segment.inputs) {
+    const PerDevice values = values_of(input);
+    for (size_t device = 0; device < values.size(); ++device)
+      inputs[device].push_back(values[device]);
+  }
+  std::vector<Node*> calls;
+  for (int device = 0; device < target_.num_devices(); ++device) {
+    Builder b = on(device);
+    calls.push_back(emitter_.library_.call(b, *functions[device], inputs[device]));
+  }
+  absl::flat_hash_set<const Node*> awaited;
+  for (const Node* earlier : segment.waits_for) {
+    const std::vector<Node*>& effects = effects_of(*earlier);
+    if (!awaited.insert(effects[0]).second) continue;
+    // A device waits for its own earlier segment, or for the one node that stood for all.
+    for (size_t device = 0; device < calls.size(); ++device)
+      calls[device]->add_control(effects[device % effects.size()]);
+  }
+  for (int i = 0; i < std::ssize(segment.outputs); ++i) {
+    PerDevice& values = values_[segment.outputs[i]];
+    for (Node* call : calls) values.push_back(call->output(i));
+  }
+  for (const Node* effect : segment.effects) effects_[effect] = calls;
+}
+
+void RegionEmitter::emit_exchange(std::span<Node* const> nodes) {
+  EmittedExchange record{nodes[0]->op(), axes_of(*nodes[0]), 0, {}};
+  std::vector<std::vector<PerDevice>> operands;
+  for (const Node* node : nodes) {
+    operands.emplace_back();
+    for (const Value input : node->inputs()) operands.back().push_back(values_of(input));
+    record.bytes += static_cast<double>(node->attr(kBytesAttr).integer());
+    record.origins.push_back(node->origin());
+  }
+  Builder builder(builder_.graph(), fmt::format("{}/{}", scope_, nodes[0]->op().substr(1)));
+  std::vector<PerDevice> results =
+      emit_exchanges(nodes, operands, target_, emitter_.library_, builder);
+  for (size_t i = 0; i < nodes.size(); ++i) values_[nodes[i]->output()] = std::move(results[i]);
+  emitter_.exchanges_.push_back(std::move(record));
+}
+
+void RegionEmitter::emit_once(Node& node) {
+  std::vector<Value> inputs;
+  std::string key(node.attr(kSharedAttr).string());
+  for (const Value input : node.inputs()) {
+    inputs.push_back(first_device_value(input));
+    if (!key.empty()) key += " " + inputs.back().name();
+  }
+  Node* unshared = nullptr;
+  Node*& made = key.empty() ? unshared : emitter_.shared_nodes_[key];
+  if (made == nullptr) {
+    made = emitter_.library_.copy(node, builder_.graph());
+    made->rename(fmt::format("{}/{}", scope_, node.name()));
+    made->set_device(target_.host);
+    made->set_inputs(inputs);
+    wait_for(node.controls(), made);
+  }
+  for (const Value output : node.outputs())
+    values_[output].assign(target_.num_devices(), made->output(output.index));
+  effects_[&node] = {made};
+}
+
+}  // namespace graphshard

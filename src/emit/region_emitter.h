@@ -1,0 +1,49 @@
+#pragma once
+
+#include "emit/emitter.h"
+#include "emit/schedule.h"
+
+namespace graphshard {
+
+// Emits one function of the local program, for all devices, into one graph.
+class RegionEmitter {
+ public:
+  // The values that tell devices their places, by axes. They are made once in each graph.
+  using ShardIndices = absl::flat_hash_map<uint32_t, PerDevice>;
+
+  RegionEmitter(Emitter& emitter, Function& region, Graph& into, std::string scope,
+                ShardIndices& indices);
+
+  void emit(const std::vector<PerDevice>& args);
+  PerDevice result(size_t index) { return values_of(region_.results()[index]->input(0)); }
+  // The emitted nodes that stand for one of the region's.
+  const std::vector<Node*>& effects_of(const Node& node) const { return effects_.at(&node); }
+  // Those of the effects that any of these results bring about.
+  std::vector<Node*> effects_for(uint64_t results = ~uint64_t{0}) const;
+
+ private:
+  Builder on(int device) const { return builder_.on(target_.devices[device]); }
+  PerDevice values_of(Value value);
+  Value first_device_value(Value value);
+  PerDevice shard_indices(AxisList axes);
+  void wait_for(std::span<Node* const> earlier, Node* user) const;
+
+  void emit_segment(const Segment& segment, bool is_repeated);
+  void emit_exchange(std::span<Node* const> nodes);
+  void emit_once(Node& node);
+  // In spanning_regions.cc.
+  void emit_loop(Node& loop);
+  void emit_choice(Node& choice);
+  void gate_new_nodes(size_t first_id, Node* gate);
+
+  Emitter& emitter_;
+  const Target& target_;
+  Function& region_;
+  std::string scope_;
+  Builder builder_;
+  ShardIndices& indices_;
+  absl::flat_hash_map<Value, PerDevice> values_;
+  absl::flat_hash_map<const Node*, std::vector<Node*>> effects_;
+};
+
+}  // namespace graphshard

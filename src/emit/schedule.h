@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "spmd/local_program.h"
+
+namespace graphshard {
+
+// Whether a loop or a choice has something in it that the devices must do together.
+bool spans_devices(const Node& owner);
+
+// Nodes that are made anew wherever they are needed, rather than passed around.
+bool is_remade(const Node& node);
+
+// One function of a local program, cut into steps. Each step needs only earlier ones.
+struct Step {
+  enum class Kind : uint8_t {
+    kSegment,   // What each device computes alone between two exchanges.
+    kExchange,  // Exchanges of one kind over the same axes, done as one.
+    kJoint,     // One node that runs once, or whose regions span devices.
+  };
+  Kind kind;
+  std::vector<Node*> nodes;
+};
+
+// Exchanges wait as long as they can without making more rounds, which fuses the gradients' sums;
+// so does work that depends on no exchange, which keeps it with the layer that needs it.
+std::vector<Step> schedule(Function& function);
+
+}  // namespace graphshard

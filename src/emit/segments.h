@@ -1,0 +1,61 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "emit/function_library.h"
+#include "spmd/local_program.h"
+
+namespace graphshard {
+
+// What each device computes between two exchanges, seen as a function.
+struct Segment {
+  explicit Segment(std::span<Node* const> members);
+
+  std::span<Node* const> nodes;
+  std::vector<Value> inputs;  // Without the variables' handles.
+  std::vector<Node*> handles;
+  std::vector<Value> outputs;
+  std::vector<Node*> effects;    // Members that something outside waits for.
+  std::vector<Node*> waits_for;  // Nodes outside that members wait for.
+  // Equal for segments that differ only in names and in which variables they use.
+  std::string structure;
+};
+
+// Makes the functions of segments. Equal segments, such as a transformer's layers, share one, which
+// gets its variables from a thin function around it. No handle stands at the top level, where each
+// node costs start-up time.
+class SegmentEmitter {
+ public:
+  SegmentEmitter(const LocalProgram& program, const Target& target, FunctionLibrary& library)
+      : program_(program), target_(target), library_(library) {}
+
+  // For each device, the function to call with the segment's inputs.
+  std::vector<Function*> functions_for(const Segment& segment, bool is_repeated);
+
+  // The handle of one device's shard.
+  Node* make_handle(const Node& handle, int device, Graph& into);
+
+ private:
+  using Copies = absl::flat_hash_map<Value, Value>;
+
+  StaticShape shard_shape(const Node& handle, int device) const;
+  void fill(Function& function, const Segment& segment, int device_of_handles);
+  void copy_nodes(std::span<Node* const> nodes, Graph& into, Copies& copies,
+                  absl::flat_hash_map<const Node*, Node*>& made);
+  Value copy_of(Value value, Graph& into, Copies& copies);
+  void convert_regions(const Node& owner, Node& made);
+
+  const LocalProgram& program_;
+  const Target& target_;
+  FunctionLibrary& library_;
+};
+
+// A loop or a choice that runs within a segment cannot make handles, or learn its device's place,
+// for itself: this makes them its operands.
+void pass_device_values_into_regions(Function& function);
+
+}  // namespace graphshard

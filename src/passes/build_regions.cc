@@ -1,0 +1,168 @@
+#include <absl/container/flat_hash_set.h>
+
+#include "ir/builder.h"
+#include "ir/call_graph.h"
+#include "ir/diagnostics.h"
+#include "ir/traversal.h"
+#include "ir/verifier.h"
+#include "passes/functionalize.h"
+#include "passes/inline.h"
+#include "passes/reference_variables.h"
+#include "passes/tidy.h"
+
+namespace graphshard {
+namespace {
+
+constexpr int kDeepestNesting = 200;
+
+class RegionBuilder {
+ public:
+  explicit RegionBuilder(Module& module) : module_(module) {}
+
+  void modernize(Function& function) {
+    if (!modernized_.insert(&function).second) return;
+    for (const Node* node : topological_order(function.body())) verify_node(*node);
+    convert_reference_variables(function.body());
+    functionalize(function.body());
+  }
+
+  void build(Function& region, int depth) {
+    std::vector<Node*> pending = region.body().nodes();
+    for (size_t i = 0; i < pending.size(); ++i) {
+      Node& node = *pending[i];
+      const std::string_view op = node.op().substr(node.op().starts_with("Stateless") ? 9 : 0);
+      const bool nests = op == "While" || op == "If" || op == "Case";
+      if (nests && depth == kDeepestNesting) {
+        fail_at(node, "control flow is nested more than {} deep", kDeepestNesting);
+      }
+      if (op == "While") {
+        pending.push_back(make_loop(node, depth));
+      } else if (nests) {
+        make_branches(node, depth);
+      } else if (Function* callee = called_function(node)) {
+        modernize(*callee);
+        for (Node* copy : inline_call(node)) pending.push_back(copy);
+      }
+    }
+  }
+
+ private:
+  static std::vector<Value> values_of(const std::vector<Node*>& args) {
+    std::vector<Value> values;
+    values.reserve(args.size());
+    for (Node* arg : args) values.push_back(arg->output());
+    return values;
+  }
+
+  // A call of one of `owner`'s functions, to be inlined.
+  Node* call(Graph& graph, const Node& owner, std::string_view role, const FunctionRef& callee,
+             const std::vector<Value>& inputs, const std::vector<DataType>& results) {
+    Node* made = Builder(graph).named(
+        fmt::format("{}/{}", owner.name(), role), "StatefulPartitionedCall", inputs,
+        {{"f", attr::function(callee)}, {"Tout", attr::types(results)}});
+    made->set_origin(owner.origin());
+    return made;
+  }
+
+  Value call_condition(Graph& graph, const Node& loop, const std::vector<Value>& inputs) {
+    Function& condition = function_in_attr(loop, "cond");
+    if (condition.results().size() != 1) fail_at(loop, "its condition must give one result");
+    const DataType type = condition.results()[0]->attr("T").type();
+    Node* test = call(graph, loop, "cond", loop.attr("cond").function(), inputs,
+                      {type == DataType::kInvalid ? DataType::kBool : type});
+    return Builder(graph, loop.name()).op("ToBool", {test->output()});
+  }
+
+  Function* new_region(const Node& owner, std::string_view role, std::span<const Value> operands) {
+    Function* region = module_.add_function(fmt::format("region_{}", role));
+    for (const Value operand : operands) {
+      region->add_arg("arg", without_ref(operand.type()))->set_origin(owner.origin());
+    }
+    return region;
+  }
+
+  static void drop_public_attrs(Node& node) {
+    for (const Attr& attr : std::vector(node.attrs().begin(), node.attrs().end())) {
+      if (attr.key != "parallel_iterations") node.remove_attr(attr.key);
+    }
+  }
+
+  // The condition is tested before the loop and again at the end of its body, which leaves one
+  // region to lay out. Returns the first test's call.
+  Node* make_loop(Node& loop, int depth) {
+    Graph& graph = loop.graph();
+    std::vector<Value> operands(loop.inputs().begin(), loop.inputs().end());
+    const std::vector<DataType> types = types_of(operands);
+    const Value enters = call_condition(graph, loop, operands);
+    Node* first_test = enters.node->input(0).node;
+    for (Node* control : loop.controls()) first_test->add_control(control);
+    operands.insert(operands.begin(), enters);
+
+    Function* body = new_region(loop, "body", operands);
+    std::vector<Value> args = values_of(body->args());
+    args.erase(args.begin());
+    Node* step = call(body->body(), loop, "body", loop.attr("body").function(), args, types);
+    const Value goes_on = call_condition(body->body(), loop, step->outputs());
+    goes_on.node->input(0).node->add_control(step);
+    body->add_result("go_on", goes_on);
+    for (const Value next : step->outputs()) body->add_result("next", next);
+    build(*body, depth + 1);
+
+    const std::vector<Use> uses(loop.uses().begin(), loop.uses().end());
+    drop_public_attrs(loop);
+    loop.set_op(kLoopOp);
+    loop.set_inputs(operands);
+    loop.set_attr("T", attr::types(types_of(operands)));
+    loop.set_attr("Tin", attr::types({}));
+    loop.set_attr("body", attr::function({body->name()}));
+    for (const Use use : uses) {
+      if (!use.is_control())
+        use.user->set_input(use.input, {&loop, use.user->input(use.input).index + 1});
+    }
+    return first_test;
+  }
+
+  void make_branches(Node& choice, int depth) {
+    std::vector<FunctionRef> originals = choice.attr("branches").functions();
+    if (choice.op().ends_with("If")) {
+      originals = {choice.attr("else_branch").function(), choice.attr("then_branch").function()};
+      Builder builder(choice.graph(), choice.name());
+      choice.set_input(0, builder.cast(builder.op("ToBool", {choice.input(0)}), DataType::kInt32));
+    }
+    if (originals.empty()) fail_at(choice, "it has no branches");
+    const std::vector<DataType> results(choice.output_types().begin(), choice.output_types().end());
+    std::vector<FunctionRef> branches;
+    for (const FunctionRef& original : originals) {
+      Function* branch = new_region(choice, "branch", choice.inputs().subspan(1));
+      Node* arm = call(branch->body(), choice, std::to_string(branches.size()), original,
+                       values_of(branch->args()), results);
+      for (const Value result : arm->outputs()) branch->add_result("result", result);
+      branch->add_control_result(arm);
+      build(*branch, depth + 1);
+      branches.push_back({branch->name()});
+    }
+    drop_public_attrs(choice);
+    choice.set_op("Case");
+    choice.set_attr("branches", attr::functions(branches));
+    choice.set_attr("Tout", attr::types(results));
+    infer_attrs_from_inputs(choice);
+  }
+
+  Module& module_;
+  absl::flat_hash_set<const Function*> modernized_;
+};
+
+}  // namespace
+
+void build_regions(Function& entry) {
+  register_loop_op(entry.module());
+  const std::vector<Node*> nodes = entry.body().nodes();
+  if (inlined_size(nodes) > std::max(kMostInlinedNodes, 2 * nodes.size())) {
+    fail("with its calls inlined, the model would have more than {} nodes", kMostInlinedNodes);
+  }
+  RegionBuilder builder(entry.module());
+  builder.modernize(entry);
+  builder.build(entry, 0);
+}
+
+}  // namespace graphshard

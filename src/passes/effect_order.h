@@ -1,0 +1,46 @@
+// Devices that hold copies of a variable must all read and write it in the same order, even where
+// the model leaves that order open. So a Program's side effects are put in one sequence.
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <set>
+#include <vector>
+
+#include "analysis/program.h"
+
+namespace graphshard {
+
+class EffectOrder {
+ public:
+  // Notes an order of the region's stateful nodes that its edges allow, reads as early as they can
+  // be, and then removes all control edges. The regions inside it must have been noted.
+  void note_and_unlink(Function& region);
+  // Before that, for an entry: notes which results bring which effects about.
+  void note_needs(Function& entry);
+
+  // The noted nodes that must run, whether or not their results are used.
+  std::vector<Node*> effects(const Function& region) const;
+
+  // Adds the fewest control edges that keep the noted order, here and in the regions inside, and
+  // merges the reads of a variable that no write separates. Variables must have been named.
+  void link(Function& region, const std::vector<Variable>& variables);
+
+ private:
+  struct Footprint {
+    std::set<int64_t> reads;
+    std::set<int64_t> writes;
+    bool has_other_effect = false;
+  };
+
+  bool has_effect(const Node& node) const;
+  Footprint footprint_of(Node& node, const std::vector<Variable>& variables);
+
+  absl::flat_hash_map<const Function*, std::vector<Node*>> sequences_;
+  // For the nodes of entries that not all results need.
+  absl::flat_hash_map<const Node*, uint64_t> needed_by_;
+  absl::flat_hash_map<const Function*, bool> has_effects_;
+  absl::flat_hash_map<const Function*, Footprint> footprints_;
+};
+
+}  // namespace graphshard

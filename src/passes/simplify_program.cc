@@ -1,0 +1,150 @@
+#include <absl/container/flat_hash_map.h>
+
+#include "ir/diagnostics.h"
+#include "ops/description.h"
+#include "passes/dead_values.h"
+#include "passes/effect_order.h"
+#include "passes/tidy.h"
+
+namespace graphshard {
+namespace {
+
+bool only_forwards(const Node& node) {
+  for (const char* op : {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot",
+                         "PlaceholderWithDefault", "GuaranteeConst", "DebugGradientIdentity"}) {
+    if (node.is(op)) return !node.has_attr(kMarkAttr) && !is_ref(node.input(0).type());
+  }
+  return false;
+}
+
+// Rewires the uses of each output that has a replacement.
+void forward_outputs(Node& node, std::span<const Value> replacements) {
+  for (const Use use : std::vector(node.uses().begin(), node.uses().end())) {
+    if (use.is_control()) continue;
+    const Value replacement = replacements[use.user->input(use.input).index];
+    if (replacement) use.user->set_input(use.input, replacement);
+  }
+}
+
+// An output that every region hands back as it came is just the operand.
+void forward_unchanged_values(Node& owner) {
+  const std::vector<Function*> regions = regions_of(owner);
+  const std::vector<Node*>& first_args = regions[0]->args();
+  std::vector<Value> replacements(owner.num_outputs());
+  std::vector<int> outputs;
+  std::vector<int> invariants;
+  for (int i = 0; i < owner.num_outputs(); ++i) {
+    const Node* source = regions[0]->results()[i]->input(0).node;
+    auto arg = static_cast<size_t>(i);
+    if (!owner.is(kLoopOp) && is_function_arg(*source)) {
+      arg = std::find(first_args.begin(), first_args.end(), source) - first_args.begin();
+    }
+    const bool is_unchanged = std::all_of(regions.begin(), regions.end(), [&](Function* region) {
+      return arg < first_args.size() && region->results()[i]->input(0).node == region->args()[arg];
+    });
+    if (is_unchanged) replacements[i] = owner.input(operand_for_arg(owner, arg));
+    (is_unchanged ? invariants : outputs).push_back(i);
+  }
+  forward_outputs(owner, replacements);
+  if (owner.is(kLoopOp)) keep_region_values(owner, outputs, invariants);
+}
+
+class Simplifier {
+ public:
+  explicit Simplifier(Program& program) : program_(program) {}
+
+  void run() {
+    for (const Entry& entry : program_.entries) {
+      order_.note_needs(*entry.function);
+      forward_identities(*entry.function);
+      name_variables(*entry.function);
+      remove_dead_values(*entry.function, [&](const Function& f) { return order_.effects(f); });
+    }
+    for (const Entry& entry : program_.entries) check_uses(*entry.function);
+    for (const Entry& entry : program_.entries) order_.link(*entry.function, program_.variables);
+  }
+
+ private:
+  void forward_identities(Function& region) {
+    // Sources come first, so that each use is rewired once however long a chain is.
+    const std::vector<Node*> nodes = region_order(region);
+    for (const Node* node : nodes) {
+      for (Function* inner : regions_of(*node)) forward_identities(*inner);
+    }
+    order_.note_and_unlink(region);
+    for (Node* node : nodes) {
+      if (has_regions(*node)) forward_unchanged_values(*node);
+      if (!only_forwards(*node)) continue;
+      forward_outputs(*node, std::vector(node->inputs().begin(), node->inputs().end()));
+      region.body().remove(node);
+    }
+  }
+
+  void name_variable(Node& handle) {
+    constexpr std::string_view kAnonymous = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
+    const std::string_view shared_name = handle.attr("shared_name").string();
+    if (shared_name == kAnonymous || handle.has_attr(kVariableAttr)) return;
+    std::string name(shared_name.empty() ? handle.name() : shared_name);
+    if (const auto container = handle.attr("container").string(); !container.empty()) {
+      name = fmt::format("{}/{}", container, name);
+    }
+    const auto [entry, is_new] = numbers_.try_emplace(name, program_.variables.size());
+    if (is_new) {
+      program_.variables.push_back(
+          {name, handle.attr("dtype").type(), handle.attr("shape").shape(), {name}});
+    }
+    Variable& variable = program_.variables[entry->second];
+    if (variable.shape != handle.attr("shape").shape()) variable.shape = {};
+    if (variable.names.back() != handle.origin().node)
+      variable.names.emplace_back(handle.origin().node);
+    handle.set_attr(kVariableAttr, attr::integer(static_cast<int64_t>(entry->second)));
+  }
+
+  void name_variables(Function& region) {
+    const std::vector<Node*> nodes = region.body().nodes();
+    for (Node* node : nodes) {
+      if (node->is("VarHandleOp")) name_variable(*node);
+    }
+    for (const Node* owner : nodes) {
+      for (Function* inner : regions_of(*owner)) {
+        for (size_t i = num_carried(*owner); i < inner->args().size(); ++i) {
+          const Node& source = *owner->input(operand_for_arg(*owner, i)).node;
+          if (!source.has_attr(kVariableAttr)) continue;
+          inner->body().replace_all_uses(inner->args()[i],
+                                         inner->body().add_copy(source, source.name()));
+        }
+        name_variables(*inner);
+      }
+    }
+  }
+
+  void check_uses(Function& region) {
+    for (const Node* node : region.body().nodes()) {
+      if (node->op().starts_with("Placeholder"))
+        fail_at(*node, "it is needed, but nothing feeds it");
+      if (node->signature() == nullptr && !is_function_result(*node)) {
+        fail_at(*node,
+                "it is needed, but neither TensorFlow nor the model gives this op's signature");
+      }
+      for (Function* inner : regions_of(*node)) check_uses(*inner);
+      if (!node->is("VarHandleOp") || !node->has_attr(kVariableAttr)) continue;
+      for (const Use use : node->uses()) {
+        const OpRow* row = find_op_row(use.user->op());
+        if (row == nullptr ||
+            (row->effect != Effect::kReadsVariables && row->effect != Effect::kWritesVariables)) {
+          program_.variables[node->attr(kVariableAttr).integer()].is_opaque = true;
+        }
+      }
+    }
+  }
+
+  Program& program_;
+  EffectOrder order_;
+  absl::flat_hash_map<std::string, size_t> numbers_;
+};
+
+}  // namespace
+
+void simplify_program(Program& program) { Simplifier(program).run(); }
+
+}  // namespace graphshard

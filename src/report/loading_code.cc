@@ -1,0 +1,97 @@
+#include "ir/device_name.h"
+#include "report/summary.h"
+#include "support/text.h"
+
+namespace graphshard {
+namespace {
+
+// Names come from the model, and must stay text when the code is pasted.
+std::string python_string(std::string_view text) {
+  std::string literal = "\"";
+  for (const char c : text) {
+    if (c == '"' || c == '\\') literal += '\\';
+    literal += c == '\n' ? "\\n" : printable({&c, 1});
+  }
+  return literal + '"';
+}
+
+struct DeviceNeeds {
+  int cpus = 1;
+  bool has_cluster = false;
+};
+
+DeviceNeeds needs_of(const Target& target) {
+  DeviceNeeds needs;
+  for (const std::string& device : target.devices) {
+    const DeviceName name = DeviceName::parse(device).value_or(DeviceName());
+    if (name.type == "CPU") needs.cpus = std::max(needs.cpus, name.id + 1);
+    needs.has_cluster |= !name.job.empty() && name.job != "localhost";
+  }
+  return needs;
+}
+
+std::string code_for_saved_model(const Model& model, const std::string& path,
+                                 const DeviceNeeds& needs) {
+  std::string code;
+  if (needs.has_cluster) {
+    code += "tf.config.experimental_connect_to_cluster(cluster)  # Your tf.train.ClusterSpec.\n";
+  } else if (needs.cpus > 1) {
+    code += fmt::format(
+        "cpu = tf.config.list_physical_devices(\"CPU\")[0]\n"
+        "tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] "
+        "* {})\n",
+        needs.cpus);
+  }
+  const auto first =
+      std::find_if(model.signatures.begin(), model.signatures.end(),
+                   [](const Signature& signature) { return signature.key != kInitSignature; });
+  const std::string key =
+      model.find_signature("serving_default") != nullptr ? "serving_default" : first->key;
+  return code + fmt::format("model = tf.saved_model.load({})\ncall = model.signatures[{}]\n",
+                            python_string(path), python_string(key));
+}
+
+std::string code_for_session(const Model& model, const std::string& path, ModelFormat format,
+                             const DeviceNeeds& needs) {
+  std::string code = "session = tf.compat.v1.Session(";
+  if (needs.has_cluster) code += "\"grpc://HOST:PORT\", ";
+  code += fmt::format(
+      "graph=tf.Graph(), config=tf.compat.v1.ConfigProto(device_count={{\"CPU\": {}}}))\n"
+      "with session.graph.as_default():\n",
+      needs.cpus);
+  if (format == ModelFormat::kMetaGraph) {
+    code += fmt::format("    tf.compat.v1.train.import_meta_graph({})\n", python_string(path));
+  } else if (path.ends_with("txt")) {
+    code += fmt::format(
+        "    from google.protobuf import text_format\n"
+        "    tf.import_graph_def(text_format.Parse(open({}).read(), tf.compat.v1.GraphDef()), "
+        "name=\"\")\n",
+        python_string(path));
+  } else {
+    code += fmt::format(
+        "    tf.import_graph_def(tf.compat.v1.GraphDef.FromString(open({}, \"rb\").read()), "
+        "name=\"\")\n",
+        python_string(path));
+  }
+  if (model.saver && !model.checkpoint.empty()) {
+    code += fmt::format("session.run({}, {{{}: {}}})\n", python_string(model.saver->restore_op),
+                        python_string(model.saver->filename_tensor),
+                        python_string(model.checkpoint.string()));
+  }
+  if (!model.init_op().empty())
+    code += fmt::format("session.run({})\n", python_string(model.init_op()));
+  return code;
+}
+
+}  // namespace
+
+std::string loading_code(const Model& model, const std::string& path, ModelFormat format,
+                         const Target& target) {
+  if (format == ModelFormat::kGraphText) return "";
+  const DeviceNeeds needs = needs_of(target);
+  return "import tensorflow as tf\n" + (format == ModelFormat::kSavedModel
+                                            ? code_for_saved_model(model, path, needs)
+                                            : code_for_session(model, path, format, needs));
+}
+
+}  // namespace graphshard

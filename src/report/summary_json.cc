@@ -1,0 +1,51 @@
+#include <nlohmann/json.hpp>
+
+#include "graphshard/shard.h"
+
+namespace graphshard {
+
+std::string ShardSummary::to_json() const {
+  using Json = nlohmann::ordered_json;
+  const auto list_of = [](const auto& items, auto describe) {
+    Json list = Json::array();
+    for (const auto& item : items) list.push_back(describe(item));
+    return list;
+  };
+  const Json summary = {
+      {"output", output},
+      {"mesh", mesh},
+      {"signatures", signatures},
+      {"devices", list_of(devices,
+                          [](const Device& d) {
+                            return Json{{"name", d.name}, {"variable_bytes", d.variable_bytes}};
+                          })},
+      {"variable_bytes", variable_bytes},
+      {"variables", list_of(variables,
+                            [](const Variable& v) {
+                              return Json{{"name", v.name},
+                                          {"shape", v.shape},
+                                          {"layout", v.layout},
+                                          {"bytes", v.bytes}};
+                            })},
+      {"exchanges", list_of(exchanges,
+                            [](const Exchanges& e) {
+                              return Json{{"signature", e.signature},
+                                          {"kind", e.kind},
+                                          {"axes", e.axes},
+                                          {"count", e.count},
+                                          {"bytes", e.bytes}};
+                            })},
+      {"whole_ops", list_of(whole_ops,
+                            [](const WholeOp& w) {
+                              return Json{{"node", w.node},
+                                          {"op", w.op},
+                                          {"reason", w.reason},
+                                          {"gathered_bytes", w.gathered_bytes}};
+                            })},
+      {"notes", notes},
+      {"loading_code", loading_code},
+  };
+  return summary.dump(2, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace graphshard

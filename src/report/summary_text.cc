@@ -1,0 +1,81 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "graphshard/shard.h"
+#include "support/text.h"
+
+namespace graphshard {
+namespace {
+
+std::string bytes_text(int64_t bytes) { return format_bytes(static_cast<double>(bytes)); }
+
+// Devices in a row that hold equally much share a line.
+std::string variables_text(const ShardSummary& summary) {
+  constexpr size_t kMostLines = 16;
+  if (summary.variables.empty()) return "Variables: none\n";
+  std::string text = fmt::format("Variables: {}, of {} in all\n", summary.variables.size(),
+                                 bytes_text(summary.variable_bytes));
+  const std::vector<ShardSummary::Device>& devices = summary.devices;
+  for (size_t first = 0, lines = 0; first < devices.size(); ++lines) {
+    if (lines == kMostLines)
+      return text + fmt::format("  and {} more devices\n", devices.size() - first);
+    size_t end = first;
+    while (end < devices.size() && devices[end].variable_bytes == devices[first].variable_bytes)
+      ++end;
+    const double share = static_cast<double>(devices[first].variable_bytes) /
+                         std::max(static_cast<double>(summary.variable_bytes), 1.0);
+    text += fmt::format(
+        "  {} ({:.0f}%) on {}\n", bytes_text(devices[first].variable_bytes), 100 * share,
+        end - first == 1
+            ? devices[first].name
+            : fmt::format("each of {} to {}", devices[first].name, devices[end - 1].name));
+    first = end;
+  }
+  return text;
+}
+
+std::string exchanges_text(const ShardSummary& summary) {
+  std::string text;
+  for (const std::string& signature : summary.signatures) {
+    std::string lines;
+    for (const ShardSummary::Exchanges& group : summary.exchanges) {
+      if (group.signature != signature) continue;
+      lines += fmt::format("  {} {} over {}, {} from each device\n", group.count, group.kind,
+                           join(group.axes, "+"), bytes_text(group.bytes));
+    }
+    text +=
+        fmt::format("Exchanges in '{}':{}", signature, lines.empty() ? " none\n" : "\n" + lines);
+  }
+  return text;
+}
+
+std::string whole_ops_text(const ShardSummary& summary) {
+  constexpr size_t kMostListed = 8;
+  if (summary.whole_ops.empty()) return "Ops that ran whole: none\n";
+  std::string text = fmt::format("Ops that ran whole: {}\n", summary.whole_ops.size());
+  for (size_t i = 0; i < summary.whole_ops.size(); ++i) {
+    if (i == kMostListed)
+      return text + fmt::format("  and {} more; --json lists all\n", summary.whole_ops.size() - i);
+    const ShardSummary::WholeOp& op = summary.whole_ops[i];
+    text += fmt::format("  {} ({}): {}; its split inputs come to {}\n", op.node, op.op, op.reason,
+                        bytes_text(op.gathered_bytes));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string ShardSummary::to_text() const {
+  std::string text = fmt::format("Wrote {} for {} device{} ({})\n", output, devices.size(),
+                                 devices.size() == 1 ? "" : "s", mesh);
+  text += variables_text(*this) + exchanges_text(*this) + whole_ops_text(*this);
+  for (const std::string& note : notes) text += fmt::format("Note: {}\n", note);
+  if (!loading_code.empty()) text += "To load it:\n";
+  for (const std::string_view line : split(loading_code, '\n')) {
+    if (!line.empty()) text += fmt::format("    {}\n", line);
+  }
+  return printable(text);
+}
+
+}  // namespace graphshard

@@ -1,0 +1,143 @@
+#include "sharding/assignment.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "sharding/reshard_plan.h"
+
+namespace graphshard {
+
+struct AssignmentChooser::Draft {
+  Assignment splits;
+  uint32_t used_axes = 0;
+  uint64_t frozen_factors = 0;
+};
+
+AssignmentChooser::AssignmentChooser(const Rule& rule, std::span<const LaidOutTensor> tensors,
+                                     int num_operands, const Mesh& mesh, Symbols& symbols)
+    : rule_(rule), tensors_(tensors), num_operands_(num_operands), mesh_(mesh), symbols_(symbols) {}
+
+// Takes what it can of one tensor's layout; false if anything conflicts.
+bool AssignmentChooser::merge(int tensor, Draft& draft) const {
+  bool agrees = true;
+  for (const auto& [d, split] : tensors_[tensor].layout->cuts()) {
+    const int factor = rule_.factor_of(tensor, d);
+    if (factor == kWhole) continue;
+    Split& chosen = draft.splits[factor];
+    if (chosen.axes.starts_with(split.axes)) continue;
+    if (!split.axes.starts_with(chosen.axes) || (draft.frozen_factors >> factor & 1U) != 0) {
+      agrees = false;
+      continue;
+    }
+    int count = chosen.axes.size();
+    while (count < split.axes.size() && (draft.used_axes >> split.axes[count] & 1U) == 0) ++count;
+    agrees &= count == split.axes.size();
+    if (count == chosen.axes.size()) continue;
+    const Factor& facts = rule_.factors[factor];
+    const DimDetail detail = rule_.detail(tensor, d);
+    Dim unit = symbols_.divide(split.unit, detail.minor);
+    if (facts.resizes || symbols_.divide(facts.size, unit).is_unknown()) unit = 1;
+    chosen = Split{split.axes.first(count), unit}.normalized(facts.size, mesh_);
+    draft.used_axes |= chosen.axes.mask();
+  }
+  return agrees;
+}
+
+AssignmentChooser::Draft AssignmentChooser::fixed_part() const {
+  Draft draft{Assignment(rule_.factors.size())};
+  for (int t = 0; t < std::ssize(tensors_); ++t) {
+    if (!tensors_[t].is_fixed) continue;
+    merge(t, draft);
+    for (const int8_t factor : rule_.tensors[t]) {
+      if (factor != kWhole) draft.frozen_factors |= uint64_t{1} << factor;
+    }
+  }
+  return draft;
+}
+
+std::optional<Assignment> AssignmentChooser::agreed() const {
+  Draft draft = fixed_part();
+  for (int t = 0; t < std::ssize(tensors_); ++t) {
+    if (!merge(t, draft)) return std::nullopt;
+  }
+  return draft.splits;
+}
+
+Assignment AssignmentChooser::cheapest() const {
+  Draft fitting = fixed_part();
+  bool operands_fit = true;
+  for (int t = 0; t < std::ssize(tensors_); ++t)
+    operands_fit &= merge(t, fitting) || t >= num_operands_;
+  if (operands_fit) return fitting.splits;
+
+  // Each tensor in turn has its way, and the others, largest first, get what is left.
+  absl::InlinedVector<int, 8> by_size(tensors_.size());
+  std::iota(by_size.begin(), by_size.end(), 0);
+  std::stable_sort(by_size.begin(), by_size.end(),
+                   [&](int a, int b) { return bytes_of(a) > bytes_of(b); });
+  constexpr size_t kMostLeaders = 8;
+  Assignment best;
+  double least = 0;
+  for (const int leader : std::span(by_size).first(std::min(by_size.size(), kMostLeaders))) {
+    Draft draft = fixed_part();
+    merge(leader, draft);
+    for (const int t : by_size) merge(t, draft);
+    const double price = cost(draft.splits);
+    if (best.empty() || price < least) {
+      best = draft.splits;
+      least = price;
+    }
+  }
+  return best;
+}
+
+Layout AssignmentChooser::layout_of(int tensor, const Assignment& assignment) const {
+  Layout layout;
+  const Rule::DimFactors& factors = rule_.tensors[tensor];
+  const Dims& sizes = *tensors_[tensor].sizes;
+  for (int d = 0; d < std::ssize(factors) && d < std::ssize(sizes); ++d) {
+    if (factors[d] == kWhole || assignment[factors[d]].is_whole()) continue;
+    const Split split = assignment[factors[d]];
+    const Dim unit = symbols_.multiply(split.unit, rule_.detail(tensor, d).minor);
+    const bool may_be_one =
+        rule_.detail(tensor, d).may_broadcast && sizes[d] != rule_.factors[factors[d]].size;
+    layout.set(d, Split{split.axes, may_be_one ? Dim(1) : unit}.normalized(sizes[d], mesh_));
+  }
+  if (tensor < num_operands_ || tensors_[tensor].is_fixed) return layout;
+  for (int factor = 0; factor < std::ssize(assignment); ++factor) {
+    const Reduction reduction = rule_.factors[factor].reduction;
+    if (assignment[factor].is_whole() || reduction == Reduction::kNone) continue;
+    if (rule_.dimension_of(tensor, factor) >= 0) continue;
+    layout.set_partial(layout.partial_axes() | assignment[factor].axes.mask(), reduction);
+  }
+  return layout;
+}
+
+double AssignmentChooser::bytes_of(int tensor) const {
+  double bytes = tensors_[tensor].element_bytes;
+  for (const Dim size : *tensors_[tensor].sizes) bytes *= symbols_.estimate(size);
+  return bytes;
+}
+
+// In bytes sent by one device.
+double AssignmentChooser::cost(const Assignment& assignment) const {
+  constexpr double kBytesPerOperation = 0.02;
+  double work = kBytesPerOperation;
+  for (size_t factor = 0; factor < assignment.size(); ++factor) {
+    work *=
+        symbols_.estimate(rule_.factors[factor].size) / mesh_.num_shards(assignment[factor].axes);
+  }
+  double traffic = 0;
+  for (int t = 0; t < std::ssize(tensors_); ++t) {
+    const Layout& given = *tensors_[t].layout;
+    const Layout needed = layout_of(t, assignment);
+    const Dims& sizes = *tensors_[t].sizes;
+    // A result that nothing asks a layout of can stay as it comes, once it is summed.
+    const Layout wanted = t >= num_operands_ && given.is_whole() ? needed.without_partial() : given;
+    traffic += bytes_of(t) * (t < num_operands_ ? reshard_traffic(sizes, given, needed, mesh_)
+                                                : reshard_traffic(sizes, needed, wanted, mesh_));
+  }
+  return traffic + work;
+}
+
+}  // namespace graphshard

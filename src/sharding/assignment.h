@@ -1,0 +1,53 @@
+#pragma once
+
+#include <span>
+
+#include "ops/rule.h"
+#include "sharding/layout.h"
+
+namespace graphshard {
+
+// Which mesh axes split each factor of a rule. It gives every operand and result its layout.
+using Assignment = absl::InlinedVector<Split, 4>;
+
+// An operand or result of a node, with the layout that it has or that is wanted for it.
+struct LaidOutTensor {
+  const Dims* sizes;
+  const Layout* layout;
+  int element_bytes;
+  // It cannot be resharded: a variable, or a list's elements.
+  bool is_fixed = false;
+};
+
+// Chooses assignments for one node.
+class AssignmentChooser {
+ public:
+  AssignmentChooser(const Rule& rule, std::span<const LaidOutTensor> tensors, int num_operands,
+                    const Mesh& mesh, Symbols& symbols);
+
+  // All that the tensors' layouts ask for, unless two of them conflict.
+  std::optional<Assignment> agreed() const;
+  // Operands that fit together run as they are. Otherwise the assignment that costs least in
+  // resharding and work wins.
+  Assignment cheapest() const;
+
+  // With the result marked partial over the factors that it is reduced over.
+  Layout layout_of(int tensor, const Assignment& assignment) const;
+  // An estimate, where sizes are unknown.
+  double bytes_of(int tensor) const;
+
+ private:
+  struct Draft;
+
+  bool merge(int tensor, Draft& draft) const;
+  Draft fixed_part() const;
+  double cost(const Assignment& assignment) const;
+
+  const Rule& rule_;
+  std::span<const LaidOutTensor> tensors_;
+  int num_operands_;
+  const Mesh& mesh_;
+  Symbols& symbols_;
+};
+
+}  // namespace graphshard

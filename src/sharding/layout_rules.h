@@ -1,0 +1,42 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "sharding/layout.h"
+
+namespace graphshard {
+
+// The user's "PATTERN=SPEC" lines. The last that matches wins.
+class LayoutRules {
+ public:
+  struct Entry {
+    std::string text;
+    std::string pattern;
+    Layout layout;
+    int rank = 0;  // The least that a tensor needs for it.
+    bool was_matched = false;
+
+    // It ends in ":N", and so names tensors rather than inputs and variables.
+    bool names_tensors() const;
+  };
+
+  void add(std::string_view text, const Mesh& mesh);
+  // One rule to a line; `#` begins a comment. `file` is for messages.
+  void add_lines(std::string_view text, const Mesh& mesh, std::string_view file);
+
+  bool has_tensor_patterns() const;
+  // The number of the rule for something that goes by these names, or -1.
+  int match(std::span<const std::string> names, bool is_tensor);
+  // An error if it does not suit this shape.
+  const Layout& layout_for(int rule, std::string_view name, const StaticShape& shape) const;
+  // An error, with the nearest of `names`, if a rule has matched nothing.
+  void check_all_matched(const std::vector<std::string>& names, bool is_tensor) const;
+
+ private:
+  std::vector<Entry> entries_;
+};
+
+}  // namespace graphshard

@@ -1,0 +1,320 @@
+#include "sharding/propagation.h"
+
+#include <array>
+#include <deque>
+#include <queue>
+
+#include "ir/diagnostics.h"
+#include "sharding/assignment.h"
+
+namespace graphshard {
+namespace {
+
+constexpr uint64_t kAllDimensions = ~uint64_t{0};
+constexpr int kMostDimensions = 64;
+
+}  // namespace
+
+int element_bytes(DataType type) {
+  constexpr int kTypicalString = 16;
+  return byte_size(type) > 0 ? byte_size(type) : kTypicalString;
+}
+
+// Layouts only ever gain axes, so this ends. The result does not hang on the order of the nodes:
+// ops that pass layouts through go before those that reduce, and all that agrees is settled before
+// any conflict, the largest first and by cost.
+class Propagation {
+ public:
+  explicit Propagation(Layouts& layouts)
+      : facts_(layouts.facts_),
+        mesh_(layouts.mesh_),
+        slots_(layouts.slots_),
+        slot_of_value_(layouts.slot_of_value_) {}
+
+  void run(const GivenLayouts& given) {
+    add_containers();
+    slot_of_value_.resize(facts_.num_values());
+    for (const Entry& entry : facts_.program().entries) {
+      for (Node* arg : entry.function->args()) add_slot(arg->output());
+      add_region(*entry.function);
+    }
+    index_links();
+    // Batches go first. Else a weight's layout could reach activations that the batch has not.
+    for (const auto& [variable, layout] : given.variables) slots_[variable].is_given = true;
+    for (const auto& [tensor, layout] : given.tensors) give(slot(tensor), layout);
+    settle();
+    if (given.batch_axis >= 0) split_batches_again(given);
+    for (const auto& [variable, layout] : given.variables) give(variable, layout);
+    settle();
+  }
+
+ private:
+  using Slot = Layouts::Slot;
+
+  // A node, or two slots that are best laid out alike.
+  struct Link {
+    const Rule* rule;
+    uint32_t first_slot;  // In `link_slots_`.
+    int num_operands;
+    bool reduces = false;
+    bool is_queued = false;
+    bool is_conflict = false;
+  };
+
+  uint32_t slot(Value value) const { return slot_of_value_[facts_.number(value)]; }
+  std::span<const uint32_t> slots_of(const Link& link) const {
+    return {link_slots_.data() + link.first_slot, link.rule->tensors.size()};
+  }
+  bool is_container(uint32_t number) const {
+    return static_cast<int>(number) < facts_.containers().size();
+  }
+
+  void add_containers() {
+    const ContainerTable& containers = facts_.containers();
+    slots_.reserve(containers.size() + facts_.num_values());
+    for (int c = 0; c < containers.size(); ++c) {
+      slots_.push_back({containers.element(c).dims});
+      if (containers.stays_whole(c)) slots_.back().whole_dimensions = kAllDimensions;
+    }
+  }
+
+  void add_slot(Value value) {
+    const Facts& known = facts_.of(value);
+    if (known.is_handle()) return share(value, facts_.containers().root(known.container));
+    share(value, static_cast<uint32_t>(slots_.size()));
+    // Sizes and indices are needed whole, and are too small to be worth splitting.
+    slots_.push_back(
+        {known.dims, element_bytes(value.type()), {}, known.has_contents ? kAllDimensions : 0});
+  }
+
+  void share(Value value, uint32_t number) { slot_of_value_[facts_.number(value)] = number; }
+
+  void add_region(Function& region) {
+    for (Node* node : facts_.order(region.body())) {
+      if (is_function_arg(*node) || is_function_result(*node)) continue;
+      if (node->is("ReadVariableOp") && facts_.of(node->input(0)).is_handle() &&
+          !facts_.containers().stays_whole(facts_.of(node->input(0)).container)) {
+        share(node->output(), slot(node->input(0)));
+        continue;
+      }
+      for (int i = 0; i < node->num_outputs(); ++i) add_slot(node->output(i));
+      has_regions(*node) ? add_regions_of(*node) : add_node(*node);
+    }
+  }
+
+  void add_regions_of(Node& owner) {
+    const int carried = num_carried(owner);
+    for (Function* region : regions_of(owner)) {
+      for (int i = 0; i < std::ssize(region->args()); ++i) {
+        const Value operand = owner.input(operand_for_arg(owner, i));
+        share(region->args()[i]->output(), slot(i < carried ? owner.output(i) : operand));
+        if (i < carried) tie(operand, owner.output(i));
+      }
+      add_region(*region);
+      for (int i = 0; i < owner.num_outputs(); ++i)
+        tie(region->results()[i]->input(0), owner.output(i));
+    }
+  }
+
+  void tie(Value source, Value target) {
+    const Dims& sizes = slots_[slot(target)].sizes;
+    if (slot(source) == slot(target) || sizes.size() != slots_[slot(source)].sizes.size()) return;
+    Rule& rule = ties_.emplace_back();
+    rule.tensors.resize(2);
+    for (const Dim size : sizes) {
+      for (auto& tensor : rule.tensors) tensor.push_back(static_cast<int8_t>(rule.factors.size()));
+      // The size may change on the way, so a unit of one side need not suit the other.
+      rule.factors.push_back({.size = size, .resizes = slots_[slot(source)].sizes != sizes});
+    }
+    links_.push_back({&rule, static_cast<uint32_t>(link_slots_.size()), 1});
+    link_slots_.insert(link_slots_.end(), {slot(source), slot(target)});
+  }
+
+  void add_node(Node& node) {
+    const Rule& rule = facts_.rule(node);
+    if (rule.takes_any_layout || facts_.runs_once(node)) return;
+    Link link{&rule, static_cast<uint32_t>(link_slots_.size()), node.num_inputs()};
+    for (const Value input : node.inputs()) link_slots_.push_back(slot(input));
+    for (int i = 0; i < node.num_outputs(); ++i) link_slots_.push_back(slot(node.output(i)));
+    for (const Factor& factor : rule.factors) link.reduces |= factor.reduction != Reduction::kNone;
+    // A container cannot be resharded for one op, so what any of its ops needs whole stays whole.
+    for (int t = 0; t < std::ssize(rule.tensors); ++t) {
+      const uint32_t number = link_slots_[link.first_slot + t];
+      if (!is_container(number) || !touches_elements(node, rule, t)) continue;
+      for (int d = 0; d < std::ssize(slots_[number].sizes) && d < kMostDimensions; ++d) {
+        if (rule.factor_of(t, d) == kWhole) slots_[number].whole_dimensions |= uint64_t{1} << d;
+      }
+    }
+    if (!rule.factors.empty()) links_.push_back(link);
+  }
+
+  bool touches_elements(Node& node, const Rule& rule, int tensor) const {
+    const int operands = node.num_inputs();
+    const Value value = tensor < operands ? node.input(tensor) : node.output(tensor - operands);
+    return facts_.of(value).is_handle() && rule.holds_elements(tensor);
+  }
+
+  void index_links() {
+    first_link_.assign(slots_.size() + 1, 0);
+    for (const Link& link : links_) {
+      for (const uint32_t number : slots_of(link)) ++first_link_[number];
+    }
+    std::partial_sum(first_link_.begin(), first_link_.end(), first_link_.begin());
+    slot_links_.resize(first_link_.back());
+    for (auto index = static_cast<uint32_t>(links_.size()); index-- > 0;) {
+      for (const uint32_t number : slots_of(links_[index]))
+        slot_links_[--first_link_[number]] = index;
+    }
+  }
+
+  void give(uint32_t number, const Layout& layout) {
+    slots_[number].layout = layout;
+    slots_[number].is_given = true;
+    wake(number);
+  }
+
+  void wake(uint32_t number) {
+    for (uint32_t at = first_link_[number]; at < first_link_[number + 1]; ++at) {
+      Link& link = links_[slot_links_[at]];
+      if (std::exchange(link.is_queued, true)) continue;
+      link.reduces ? reducing_.push(slot_links_[at]) : passing_.push_back(slot_links_[at]);
+    }
+  }
+
+  void settle() {
+    while (!passing_.empty() || !reducing_.empty() || !conflicts_.empty()) {
+      if (!passing_.empty()) {
+        const uint32_t index = passing_.front();
+        passing_.pop_front();
+        visit(index, false);
+      } else if (!reducing_.empty()) {
+        const uint32_t index = reducing_.top();
+        reducing_.pop();
+        visit(index, false);
+      } else {
+        const uint32_t index = ~conflicts_.top().second;
+        conflicts_.pop();
+        visit(index, true);
+      }
+    }
+  }
+
+  void visit(uint32_t index, bool settles_conflict) {
+    Link& link = links_[index];
+    (settles_conflict ? link.is_conflict : link.is_queued) = false;
+    tensors_.clear();
+    for (const uint32_t number : slots_of(link)) {
+      const Slot& known = slots_[number];
+      tensors_.push_back({&known.sizes, &known.layout, known.element_bytes});
+    }
+    const AssignmentChooser chooser(*link.rule, tensors_, link.num_operands, mesh_,
+                                    facts_.symbols());
+    const std::optional<Assignment> assignment =
+        settles_conflict ? chooser.cheapest() : chooser.agreed();
+    if (!assignment) {
+      double bytes = 0;
+      for (int t = 0; t < std::ssize(tensors_); ++t) bytes += chooser.bytes_of(t);
+      if (!std::exchange(link.is_conflict, true)) conflicts_.emplace(bytes, ~index);
+      return;
+    }
+    // Its own changes need no second visit.
+    const bool was_queued = std::exchange(link.is_queued, true);
+    for (int t = 0; t < std::ssize(tensors_); ++t)
+      extend(slots_of(link)[t], chooser.layout_of(t, *assignment));
+    link.is_queued = was_queued;
+  }
+
+  void extend(uint32_t number, const Layout& offered) {
+    Slot& known = slots_[number];
+    bool changed = false;
+    for (auto [d, split] : offered.cuts()) {
+      const AxisList has = known.layout.at(d).axes;
+      const bool stays_whole = d >= kMostDimensions || (known.whole_dimensions >> d & 1U) != 0;
+      if (known.is_given || stays_whole || has == split.axes || !split.axes.starts_with(has))
+        continue;
+      if ((split.axes.after(has.size()).mask() & known.layout.split_axes()) != 0) continue;
+      // A container outlives the symbols of any one region.
+      if (is_container(number) && !(split.unit.is_static() && known.sizes[d] != Dim::unknown()))
+        split.unit = 1;
+      known.layout.set(d, split);
+      changed = true;
+    }
+    if (changed) wake(number);
+  }
+
+  // A batch that was parsed, looked up or otherwise handled whole is split again where it meets
+  // weights: in a product, along the rows of an operand that comes from the inputs.
+  void split_batches_again(const GivenLayouts& given) {
+    std::vector<bool> is_from_batch(facts_.num_values());
+    for (const auto& [tensor, layout] : given.tensors) {
+      is_from_batch[facts_.number(tensor)] = layout.at(0).axes.mask() == 1U << given.batch_axis;
+    }
+    Layout by_rows;
+    by_rows.set(0, {AxisList::of({given.batch_axis})});
+    for (const Entry& entry : facts_.program().entries) {
+      split_batches_in(*entry.function, is_from_batch, by_rows);
+    }
+  }
+
+  void split_batches_in(Function& region, std::vector<bool>& is_from_batch, const Layout& by_rows) {
+    for (Node* node : facts_.order(region.body())) {
+      const auto from_batch = [&](Value value) -> bool {
+        return is_from_batch[facts_.number(value)];
+      };
+      if (std::none_of(node->inputs().begin(), node->inputs().end(), from_batch)) continue;
+      for (const Value result : node->outputs()) is_from_batch[facts_.number(result)] = true;
+      for (Function* inner : regions_of(*node)) {
+        for (int i = 0; i < std::ssize(inner->args()); ++i) {
+          is_from_batch[facts_.number(inner->args()[i]->output())] =
+              i < num_carried(*node) || from_batch(node->input(operand_for_arg(*node, i)));
+        }
+        split_batches_in(*inner, is_from_batch, by_rows);
+      }
+      if (has_regions(*node) || node->num_inputs() != 2 || node->num_outputs() != 1) continue;
+      const Rule& rule = facts_.rule(*node);
+      const int rows = rule.factor_of(0, 0);
+      const bool is_product = rule.lowering == "window" || node->op().ends_with("MatMul") ||
+                              node->op().starts_with("BatchMatMul") || node->is("Einsum");
+      if (!is_product || rows == kWhole || rule.factor_of(2, 0) != rows ||
+          !from_batch(node->input(0)))
+        continue;
+      const uint32_t used = slots_[slot(node->input(0))].layout.split_axes() |
+                            slots_[slot(node->input(1))].layout.split_axes();
+      if ((used & by_rows.split_axes()) != 0) continue;
+      extend(slot(node->output()), by_rows);
+      settle();
+    }
+  }
+
+  ProgramFacts& facts_;
+  const Mesh& mesh_;
+  std::vector<Slot>& slots_;
+  std::vector<uint32_t>& slot_of_value_;
+  std::deque<Rule> ties_;
+  std::vector<Link> links_;
+  std::vector<uint32_t> link_slots_;
+  std::vector<uint32_t> first_link_;  // For each slot, into `slot_links_`.
+  std::vector<uint32_t> slot_links_;
+  std::deque<uint32_t> passing_;
+  std::priority_queue<uint32_t, std::vector<uint32_t>, std::greater<>> reducing_;
+  std::priority_queue<std::pair<double, uint32_t>> conflicts_;
+  std::vector<LaidOutTensor> tensors_;
+};
+
+Layouts::Layouts(ProgramFacts& facts, const Mesh& mesh, const GivenLayouts& given)
+    : facts_(facts), mesh_(mesh) {
+  Propagation(*this).run(given);
+}
+
+void Layouts::verify() const {
+  for (const Slot& slot : slots_) {
+    slot.layout.verify(static_cast<int>(slot.sizes.size()), mesh_);
+    for (const Layout::Cut& cut : slot.layout.cuts()) {
+      if (!slot.is_given && (slot.whole_dimensions >> cut.dimension & 1U) != 0) {
+        fail("the layout {} splits a dimension that must stay whole", slot.layout.to_string(mesh_));
+      }
+    }
+  }
+}
+
+}  // namespace graphshard

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <vector>
+
+#include "analysis/program_facts.h"
+#include "sharding/layout.h"
+
+namespace graphshard {
+
+// The layouts that are given, by the user or by a search.
+struct GivenLayouts {
+  std::vector<std::pair<Value, Layout>> tensors;
+  std::vector<std::pair<int, Layout>> variables;
+  // The axis that splits batches, or -1. Where a batch has passed through ops that ran whole, it is
+  // split again.
+  int batch_axis = -1;
+};
+
+// A layout for every tensor of a program. That of a variable, a list, an entry's input, a loop's
+// carried value or a marked tensor is binding. For any other it is a wish: the partitioner makes a
+// tensor that way where its operands allow it.
+class Layouts {
+ public:
+  // Spreads the given layouts through the rules of the ops, forwards and backwards.
+  Layouts(ProgramFacts& facts, const Mesh& mesh, const GivenLayouts& given);
+
+  // For a handle, the layout of what it holds.
+  const Layout& of(Value value) const {
+    return slots_[slot_of_value_[facts_.number(value)]].layout;
+  }
+  bool is_given(Value value) const { return slots_[slot_of_value_[facts_.number(value)]].is_given; }
+  const Layout& of_variable(int variable) const { return slots_[variable].layout; }
+
+  // Checks that each layout fits its tensor, and that sizes and what must stay whole are whole.
+  void verify() const;
+
+ private:
+  friend class Propagation;
+
+  // Values that must be laid out alike share a slot. The containers' come first.
+  struct Slot {
+    Dims sizes;
+    int element_bytes = 4;
+    Layout layout = {};
+    uint64_t whole_dimensions = 0;
+    bool is_given = false;
+  };
+
+  ProgramFacts& facts_;
+  const Mesh& mesh_;
+  std::vector<Slot> slots_;
+  std::vector<uint32_t> slot_of_value_;
+};
+
+// Strings and the like count as this many bytes each.
+int element_bytes(DataType type);
+
+}  // namespace graphshard

@@ -1,0 +1,222 @@
+#include "spmd/local_builder.h"
+
+#include <algorithm>
+
+namespace graphshard {
+
+void LocalBuilder::work_for(const Node& node) {
+  set_scope(node.name());
+  origin_ = node.origin();
+}
+
+Size LocalBuilder::arithmetic(std::string_view name, Size a, Size b) {
+  return Size(op(name, {scalar(a), scalar(b)}));
+}
+
+Size LocalBuilder::add(Size a, Size b) {
+  if (a.is_static() && b.is_static()) return a.number + b.number;
+  return a.is(0) ? b : b.is(0) ? a : arithmetic("AddV2", a, b);
+}
+
+Size LocalBuilder::subtract(Size a, Size b) {
+  if (a.is_static() && b.is_static()) return a.number - b.number;
+  return b.is(0) ? a : arithmetic("Sub", a, b);
+}
+
+Size LocalBuilder::multiply(Size a, Size b) {
+  if (a.is_static() && b.is_static()) return a.number * b.number;
+  return a.is(1) ? b : b.is(1) ? a : arithmetic("Mul", a, b);
+}
+
+Size LocalBuilder::floor_divide(Size a, Size b) {
+  if (a.is_static() && b.is_static()) return a.number / b.number;
+  return b.is(1) ? a : arithmetic("FloorDiv", a, b);
+}
+
+Size LocalBuilder::maximum(Size a, Size b) {
+  return a.is_static() && b.is_static() ? std::max(a.number, b.number)
+                                        : arithmetic("Maximum", a, b);
+}
+
+Size LocalBuilder::minimum(Size a, Size b) {
+  return a.is_static() && b.is_static() ? std::min(a.number, b.number)
+                                        : arithmetic("Minimum", a, b);
+}
+
+Size LocalBuilder::select(Value condition, Size if_true, Size if_false) {
+  return Size(op("SelectV2", {condition, scalar(if_true), scalar(if_false)}));
+}
+
+Value LocalBuilder::equal(Size a, Size b) { return op("Equal", {scalar(a), scalar(b)}); }
+
+Value LocalBuilder::scalar(Size size, DataType type) {
+  if (size.is_static()) {
+    return is_integer(type) ? integer(size.number, type)
+                            : number(static_cast<double>(size.number), type);
+  }
+  if (size.value.type() == type) return size.value;
+  Value& converted = casts_[{size.value, type}];
+  if (!converted) converted = cast(size.value, type);
+  return converted;
+}
+
+Value LocalBuilder::vector(const std::vector<Size>& sizes, DataType type) {
+  std::vector<int64_t> numbers;
+  for (const Size& size : sizes) {
+    if (size.is_static()) numbers.push_back(size.number);
+  }
+  if (numbers.size() == sizes.size()) return integers(numbers, type);
+  std::vector<Value> elements;
+  elements.reserve(sizes.size());
+  for (const Size& size : sizes) elements.push_back(scalar(size, type));
+  return op("Pack", elements);
+}
+
+Size LocalBuilder::element(Value vector, int position) {
+  return Size(cast(op("GatherV2", {vector, integer(position), integer(0)}), DataType::kInt64));
+}
+
+Size LocalBuilder::shard_index(AxisList axes) {
+  if (axes.empty()) return 0;
+  Value& index = indices_[axes.key()];
+  if (!index) {
+    index = op(kShardIndexOp, {},
+               {{"axes", attr::integers(axes.to_vector())}, {"T", attr::type(DataType::kInt64)}});
+  }
+  return Size(index);
+}
+
+Size LocalBuilder::per_shard(AxisList axes, const std::vector<int64_t>& values) {
+  if (std::count(values.begin(), values.end(), values[0]) == std::ssize(values)) return values[0];
+  return Size(
+      op("GatherV2", {integers(values, DataType::kInt64), shard_index(axes).value, integer(0)}));
+}
+
+Size LocalBuilder::global_size(Dim size) {
+  if (size.is_static()) return size.scale;
+  if (const auto known = sizes_.find(size); known != sizes_.end()) return known->second;
+  Size product = size.scale;
+  for (const uint32_t symbol : Symbols::Product(symbols_.symbols_in(size))) {
+    product = multiply(product, Size(source_(symbol)));
+  }
+  return sizes_[size] = product;
+}
+
+// Split::bound, at run time. It also serves for a vector of shards.
+Size LocalBuilder::bound(Size size, Split split, Size shard) {
+  const int shards = mesh_.num_shards(split.axes);
+  const Size unit = global_size(split.unit);
+  const Size units = floor_divide(size, split.unit.is_static() ? unit : maximum(unit, 1));
+  return multiply(floor_divide(add(multiply(units, shard), shards - 1), shards), unit);
+}
+
+Size LocalBuilder::begin(Dim size, Split split) {
+  if (split.is_whole()) return 0;
+  const std::tuple key(size, split.axes.key(), split.unit, false);
+  if (const auto known = bounds_.find(key); known != bounds_.end()) return known->second;
+  const Size index = shard_index(split.axes);
+  const Size length = size.is_static() ? extent(size, split) : index;
+  const Size first =
+      length.is_static() ? multiply(index, length) : bound(global_size(size), split, index);
+  return bounds_[key] = first;
+}
+
+Size LocalBuilder::extent(Dim size, Split split) {
+  if (split.is_whole()) return global_size(size);
+  const int shards = mesh_.num_shards(split.axes);
+  if (size.is_static() && split.unit.is(1) && size.scale % shards == 0) return size.scale / shards;
+  const std::tuple key(size, split.axes.key(), split.unit, true);
+  if (const auto known = bounds_.find(key); known != bounds_.end()) return known->second;
+  const Size length = extent_of(global_size(size), split);
+  return bounds_[key] = length;
+}
+
+Size LocalBuilder::extent_of(Size size, Split split) {
+  const Size index = shard_index(split.axes);
+  const Size end = bound(size, split, add(index, 1));
+  return subtract(end, bound(size, split, index));
+}
+
+Value LocalBuilder::piece_sizes(Dim size, Split fine, int coarse_axes) {
+  const int count = mesh_.num_shards(fine.axes.after(coarse_axes));
+  const int shards = mesh_.num_shards(fine.axes);
+  if (size.is_static() && fine.unit.is(1) && size.scale % shards == 0) {
+    return integers(std::vector<int64_t>(count, size.scale / shards), DataType::kInt64);
+  }
+  const Size first = multiply(shard_index(fine.axes.first(coarse_axes)), count);
+  const Size places(op("Range", {scalar(first), scalar(add(first, count)), scalar(1)}));
+  const Size total = global_size(size);
+  const Size ends = bound(total, fine, add(places, 1));
+  return subtract(ends, bound(total, fine, places)).value;
+}
+
+bool LocalBuilder::may_be_shorter(Dim size, Split split, int64_t least) const {
+  if (split.is_whole() || least <= 0) return false;
+  if (!size.is_static() || !split.unit.is_static()) return true;
+  return size.scale / split.unit.scale / mesh_.num_shards(split.axes) * split.unit.scale < least;
+}
+
+Size LocalBuilder::local_size(Value tensor, int dimension) {
+  return element(op("Shape", {tensor}, {{"out_type", attr::type(DataType::kInt64)}}), dimension);
+}
+
+Value LocalBuilder::slice(Value tensor, int rank, int dimension, Size begin, Size length) {
+  if (begin.is(0) && length.is(-1)) return tensor;
+  std::vector<Size> begins(rank, 0);
+  std::vector<Size> lengths(rank, -1);
+  begins[dimension] = begin;
+  lengths[dimension] = length;
+  return op("Slice", {tensor, vector(begins), vector(lengths)});
+}
+
+Value LocalBuilder::pad(Value tensor, int rank, int dimension, Size before, Size after) {
+  if (before.is(0) && after.is(0)) return tensor;
+  std::vector<Size> amounts(2 * static_cast<size_t>(rank), 0);
+  amounts[2 * static_cast<size_t>(dimension)] = before;
+  amounts[2 * static_cast<size_t>(dimension) + 1] = after;
+  return op("Pad",
+            {tensor, op("Reshape", {vector(amounts, DataType::kInt32), integers({rank, 2})})});
+}
+
+Value LocalBuilder::concat(std::vector<Value> tensors, int dimension) {
+  if (tensors.size() == 1) return tensors[0];
+  tensors.push_back(integer(dimension));
+  return op("ConcatV2", tensors);
+}
+
+Value LocalBuilder::reduce(std::string_view name, Value tensor,
+                           const std::vector<int64_t>& dimensions, bool keep_dims) {
+  return op(name, {tensor, integers(dimensions)}, {{"keep_dims", attr::boolean(keep_dims)}});
+}
+
+Value LocalBuilder::exchange(std::string_view name, const std::vector<Value>& inputs, AxisList axes,
+                             double bytes, NewAttrs attrs) {
+  constexpr double kMostBytes = 1e18;
+  attrs.push_back({"axes", attr::integers(axes.to_vector())});
+  attrs.push_back({kBytesAttr, attr::integer(static_cast<int64_t>(std::min(bytes, kMostBytes)))});
+  Node* made = node(name, inputs, attrs);
+  made->set_origin(origin_);
+  return made->output();
+}
+
+Value LocalBuilder::all_reduce(Value tensor, AxisList axes, Reduction reduction, double bytes) {
+  if (axes.empty()) return tensor;
+  return exchange(kAllReduceOp, {tensor}, AxisList::of_mask(axes.mask()), bytes,
+                  {{"reduction", attr::integer(static_cast<int>(reduction))}});
+}
+
+Value LocalBuilder::all_gather(Value tensor, AxisList axes, int dimension, double bytes) {
+  return exchange(kAllGatherOp, {tensor}, axes, bytes, {{"dimension", attr::integer(dimension)}});
+}
+
+Value LocalBuilder::once(std::string_view name, const std::vector<Value>& inputs,
+                         const NewAttrs& attrs) {
+  return once(op(name, inputs, attrs));
+}
+
+Value LocalBuilder::once(Value made) {
+  made.node->set_attr(kOnceAttr, attr::boolean(true));
+  return made;
+}
+
+}  // namespace graphshard

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <functional>
+#include <vector>
+
+#include "ir/builder.h"
+#include "spmd/local_program.h"
+
+namespace graphshard {
+
+// An integer of the local program: a number, or an int64 scalar that each device computes.
+struct Size {
+  Size(int64_t known = 0) : number(known) {}  // NOLINT(google-explicit-constructor)
+  explicit Size(Value computed) : value(computed) {}
+
+  bool is_static() const { return !value; }
+  bool is(int64_t known) const { return is_static() && number == known; }
+
+  int64_t number = 0;
+  Value value;
+};
+
+// Adds nodes to one function of a local program: arithmetic on sizes, cuts of shards, exchanges.
+class LocalBuilder : public Builder {
+ public:
+  // Gives the run-time value of a symbol.
+  using SymbolSource = std::function<Value(uint32_t)>;
+
+  LocalBuilder(Graph& graph, const Mesh& mesh, Symbols& symbols, SymbolSource source)
+      : Builder(graph), mesh_(mesh), symbols_(symbols), source_(std::move(source)) {}
+
+  const Mesh& mesh() const { return mesh_; }
+  // What follows is built for this node of the model.
+  void work_for(const Node& node);
+
+  Size add(Size a, Size b);
+  Size subtract(Size a, Size b);
+  Size multiply(Size a, Size b);
+  Size floor_divide(Size a, Size b);
+  Size maximum(Size a, Size b);
+  Size minimum(Size a, Size b);
+  Size select(Value condition, Size if_true, Size if_false);
+  Value equal(Size a, Size b);
+  Value scalar(Size size, DataType type = DataType::kInt64);
+  Value vector(const std::vector<Size>& sizes, DataType type = DataType::kInt64);
+  // One element of an integer vector.
+  Size element(Value vector, int position);
+
+  Size shard_index(AxisList axes);
+  // `values[shard_index(axes)]`.
+  Size per_shard(AxisList axes, const std::vector<int64_t>& values);
+  Size global_size(Dim size);
+  // Where this device's shard of a dimension begins, and how long it is.
+  Size begin(Dim size, Split split);
+  Size extent(Dim size, Split split);
+  // The same length, of a dimension whose size only the run gives.
+  Size extent_of(Size size, Split split);
+  // The lengths of the shards of `fine` that make up this device's shard of its first axes.
+  Value piece_sizes(Dim size, Split fine, int coarse_axes);
+  // Whether some device's shard may be shorter than `least`.
+  bool may_be_shorter(Dim size, Split split, int64_t least) const;
+  Size local_size(Value tensor, int dimension);
+
+  // A length of -1 means the rest.
+  Value slice(Value tensor, int rank, int dimension, Size begin, Size length);
+  // With zeros.
+  Value pad(Value tensor, int rank, int dimension, Size before, Size after);
+  Value concat(std::vector<Value> tensors, int dimension);
+  Value reduce(std::string_view op, Value tensor, const std::vector<int64_t>& dimensions,
+               bool keep_dims);
+
+  // `bytes` is about the size of `tensor`.
+  Value all_reduce(Value tensor, AxisList axes, Reduction reduction, double bytes);
+  Value all_gather(Value tensor, AxisList axes, int dimension, double bytes);
+  Value exchange(std::string_view op, const std::vector<Value>& inputs, AxisList axes, double bytes,
+                 NewAttrs attrs);
+  Value once(std::string_view op, const std::vector<Value>& inputs, const NewAttrs& attrs = {});
+  Value once(Value made);
+
+ private:
+  Size arithmetic(std::string_view op, Size a, Size b);
+  Size bound(Size size, Split split, Size shard);
+
+  const Mesh& mesh_;
+  Symbols& symbols_;
+  SymbolSource source_;
+  Origin origin_{};
+  absl::flat_hash_map<uint32_t, Value> indices_;
+  absl::flat_hash_map<Dim, Size> sizes_;
+  absl::flat_hash_map<std::tuple<Dim, uint32_t, Dim, bool>, Size> bounds_;
+  absl::flat_hash_map<std::pair<Value, DataType>, Value> casts_;
+};
+
+}  // namespace graphshard

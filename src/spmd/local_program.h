@@ -1,0 +1,64 @@
+// The local program is what every device runs: one graph for all of them, whatever the mesh's size.
+// It has a Program's form, and beside TensorFlow's ops it holds these:
+//   _ShardIndex()            the device's place along `axes`, as an int64
+//   _AllReduce(x)            combines x over `axes` by `reduction`
+//   _AllGather(x)            joins x over `axes` along `dimension`
+//   _ReduceScatter(x, sizes) combines, then gives each device its piece along `dimension`
+//   _AllToAll(x, sizes)      cuts x along `dimension`; each joins its pieces along
+//   `joined_dimension` _Permute(x)              the device at place i along `axes` gets the x of
+//   place `sources[i]`
+// A node marked `_once` runs on the first device alone, and all devices see its results.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "analysis/program.h"
+#include "sharding/layout.h"
+
+namespace graphshard {
+
+inline constexpr std::string_view kShardIndexOp = "_ShardIndex";
+inline constexpr std::string_view kAllReduceOp = "_AllReduce";
+inline constexpr std::string_view kAllGatherOp = "_AllGather";
+inline constexpr std::string_view kReduceScatterOp = "_ReduceScatter";
+inline constexpr std::string_view kAllToAllOp = "_AllToAll";
+inline constexpr std::string_view kPermuteOp = "_Permute";
+
+inline constexpr std::string_view kOnceAttr = "_once";
+// On a `_once` node: its twins in other entries, if they have the same inputs, must be one node.
+inline constexpr std::string_view kSharedAttr = "_shared";
+// On an exchange: about how many bytes each device gives it.
+inline constexpr std::string_view kBytesAttr = "_bytes";
+
+void register_local_ops(Module& module);
+bool is_exchange(const Node& node);
+inline AxisList axes_of(const Node& node) { return AxisList::of(node.attr("axes").integers()); }
+inline Reduction reduction_of(const Node& node) {
+  return static_cast<Reduction>(node.attr("reduction").integer());
+}
+
+struct ShardedVariable {
+  Variable variable;
+  Layout layout;
+};
+
+// A node whose operands were split, but which ran on whole tensors.
+struct WholeOp {
+  Origin origin;
+  std::string_view op;
+  std::string reason;
+  double gathered_bytes;
+};
+
+// Entries take whole inputs and give whole results, which are the first device's.
+struct LocalProgram {
+  std::unique_ptr<Module> module;
+  std::vector<Entry> entries;
+  std::vector<ShardedVariable> variables;
+  std::vector<WholeOp> whole_ops;
+  // Where the functions that its ops name are to be found.
+  Module* library = nullptr;
+};
+
+}  // namespace graphshard

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <string>
+#include <vector>
+
+#include "spmd/partition.h"
+#include "spmd/reshard.h"
+
+namespace graphshard {
+
+// What all regions of one partitioning share.
+struct Partitioning {
+  ProgramFacts& facts;
+  const Layouts& layouts;
+  const Mesh& mesh;
+  const PartitionOptions& options;
+  LocalProgram& local;
+  // For each value, every layout that it has been made in; the first is the one it was born with.
+  std::vector<absl::InlinedVector<Shard, 1>> shards = {};
+  // Seeded random ops by name, so that copies of one in several entries share its stream.
+  absl::flat_hash_map<std::string, int64_t> random_streams = {};
+};
+
+// The values that the regions of one loop or choice take from outside. They all take the same.
+struct Captures {
+  std::vector<Function*> regions;
+  std::vector<Value> outer = {};
+  absl::flat_hash_map<Value, size_t> arg_numbers = {};
+};
+
+// One region of a program, and the function of the local program that is being made of it.
+class LocalRegion {
+ public:
+  // An entry.
+  LocalRegion(Partitioning& partitioning, Function& global, Function& local);
+  // A region of `owner`, which lies in `parent`.
+  LocalRegion(LocalRegion& parent, const Node& owner, Function& global, Function& local,
+              Captures& captures);
+  LocalRegion(const LocalRegion&) = delete;
+  LocalRegion& operator=(const LocalRegion&) = delete;
+
+  Partitioning& partitioning() const { return partitioning_; }
+  Function& global() const { return global_; }
+  Function& local() const { return local_; }
+  LocalBuilder& builder() { return builder_; }
+  bool is_entry() const { return parent_ == nullptr; }
+
+  void define(Value value, Shard shard);
+  // Makes `value`, from now on, come in this layout.
+  void redefine(Value value, Shard shard);
+  const Layout& layout_of(Value value) const;
+  // Reshards if need be. A value from outside the region is resharded out there, once.
+  Value get(Value value, const Layout& layout);
+  Value get_whole(Value value) { return get(value, {}); }
+  // As it was born.
+  Value get_as_is(Value value) { return get(value, layout_of(value)); }
+  bool has_whole(Value value) const;
+  bool comes_from_outside(Value value) const { return outer_values_.contains(value.node); }
+
+  // For a size that a node needs before its result, which has that size, exists.
+  void define_size(Dim symbol, Size size);
+
+  // The local node that stands for a global one among the side effects.
+  void define_effect(const Node& global, Node* local) { effects_[&global] = local; }
+  std::vector<Node*> effects_before(const Node& global) const;
+
+ private:
+  absl::InlinedVector<Shard, 1>& shards_of(Value value) const;
+  Value value_of_symbol(uint32_t symbol);
+  Value capture(Value outer);
+
+  Partitioning& partitioning_;
+  Function& global_;
+  Function& local_;
+  LocalBuilder builder_;
+  LocalRegion* parent_ = nullptr;
+  Captures* captures_ = nullptr;
+  absl::flat_hash_map<const Node*, Value> outer_values_;
+  absl::flat_hash_map<uint32_t, Value> symbol_values_;
+  absl::flat_hash_map<const Node*, Node*> effects_;
+};
+
+}  // namespace graphshard

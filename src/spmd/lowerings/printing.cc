@@ -1,0 +1,30 @@
+#include "spmd/lowerings.h"
+#include "support/text.h"
+
+namespace graphshard {
+
+void print_shards(LocalRegion& region, Value marked) {
+  const Partitioning& all = region.partitioning();
+  LocalBuilder& b = region.builder();
+  const Layout layout = region.layout_of(marked).without_partial();
+  std::vector<std::string> labels;
+  for (int device = 0; device < all.mesh.num_devices(); ++device) {
+    std::vector<std::string> place;
+    for (int axis = 0; axis < std::ssize(all.mesh.axes()); ++axis) {
+      place.push_back(
+          fmt::format("{}={}", all.mesh.axes()[axis].name, all.mesh.coordinate(device, axis)));
+    }
+    labels.push_back(fmt::format(
+        "{} on {} ({}), layout {}:", printable(marked.node->attr(kPrintAttr).string()),
+        all.options.device_names[device], join(place, ","), layout.to_string(all.mesh)));
+  }
+  const Value device = b.scalar(b.shard_index(all.mesh.splitting_axes()));
+  const Value label = b.op("GatherV2", {b.strings(labels), device, b.integer(0)});
+  const Value shard = region.get(marked, layout);
+  const Value text = b.op("StringFormat", {b.op("Shape", {shard}), shard},
+                          {{"template", attr::string("shape %s\n%s")}});
+  const Value line = b.op("StringJoin", {label, text}, {{"separator", attr::string(" ")}});
+  region.local().add_control_result(b.node("PrintV2", {line}));
+}
+
+}  // namespace graphshard

@@ -1,0 +1,158 @@
+// TensorFlow's random ops are Philox: block i of a tensor's numbers is a function of a key and of a
+// counter plus i. A shard of rows starts the op's stateless twin at its own block.
+#include "spmd/lowerings.h"
+
+namespace graphshard {
+namespace {
+
+// What the kernels set aside for each element, in blocks.
+constexpr int64_t kBlocksReservedForEachElement = 256;
+constexpr int64_t kBlocksForEachTruncatedNormal = 64;
+
+struct Stream {
+  Value key;      // uint64[1]
+  Value counter;  // int64[2]: the low half, then the high.
+  Value algorithm;
+};
+
+Value bitcast(LocalBuilder& b, Value value, DataType type) {
+  return b.op("Bitcast", {value}, {{"type", attr::type(type)}});
+}
+
+// A seeded op moves on with every run. How far it has come is kept in a table on the first device,
+// which unlike a variable needs no initialiser and no place in a checkpoint.
+Value reserve_blocks(NodeLowering& n, Size count) {
+  LocalBuilder& b = n.builder();
+  auto& streams = n.region().partitioning().random_streams;
+  const int64_t stream =
+      streams.try_emplace(std::string(n.node().name()), std::ssize(streams)).first->second;
+  const Value table = b.once("MutableHashTableV2", {},
+                             {{"shared_name", attr::string("graphshard/random_streams")},
+                              {"key_dtype", attr::type(DataType::kInt64)},
+                              {"value_dtype", attr::type(DataType::kInt64)}});
+  const Value used = b.once("LookupTableFindV2", {table, b.scalar(stream), b.scalar(0)});
+  const Value moved =
+      b.once("AddV2", {used, b.scalar(b.multiply(count, kBlocksReservedForEachElement))});
+  Node* store = b.once("LookupTableInsertV2", {table, b.scalar(stream), moved}).node;
+  const Value first = b.once("Identity", {used});
+  first.node->add_control(store);
+  return first;
+}
+
+Stream stream_of(NodeLowering& n, Size count) {
+  LocalBuilder& b = n.builder();
+  const Node& node = n.node();
+  const Value philox = b.integer(1);
+  if (node.op().ends_with("V2"))
+    return {n.operands[1], bitcast(b, n.operands[2], DataType::kInt64), n.operands[3]};
+  if (node.op().starts_with("Stateless")) {
+    Node* scrambled = b.node("StatelessRandomGetKeyCounter", {n.operands[1]});
+    return {scrambled->output(0), bitcast(b, scrambled->output(1), DataType::kInt64), philox};
+  }
+  const int64_t seed = node.attr("seed").integer();
+  const int64_t seed2 = node.attr("seed2").integer();
+  if (seed != 0 || seed2 != 0) {
+    return {b.integers({seed}, DataType::kUint64),
+            b.vector({Size(reserve_blocks(n, count)), seed2}), philox};
+  }
+  const Value drawn =
+      b.once("RandomUniformInt", {b.integers({3}), b.scalar(0), b.scalar(INT64_MAX)});
+  return {bitcast(b, b.slice(drawn, 1, 0, 0, 1), DataType::kUint64), b.slice(drawn, 1, 0, 1, 2),
+          philox};
+}
+
+Value advanced(LocalBuilder& b, Value counter, Size blocks) {
+  if (blocks.is(0)) return bitcast(b, counter, DataType::kUint64);
+  const Size low = b.element(counter, 0);
+  const Size moved = b.add(low, blocks);
+  const Value carries = b.op("LogicalAnd", {b.op("Less", {low.value, b.scalar(0)}),
+                                            b.op("GreaterEqual", {moved.value, b.scalar(0)})});
+  const Size high = b.add(b.element(counter, 1), Size(b.cast(carries, DataType::kInt64)));
+  return bitcast(b, b.vector({moved, high}), DataType::kUint64);
+}
+
+std::string stateless_twin(std::string_view op) {
+  if (op == "RandomStandardNormal") return "StatelessRandomNormalV2";
+  return fmt::format("{}{}{}", op.starts_with("Stateless") ? "" : "Stateless", op,
+                     op.ends_with("V2") ? "" : "V2");
+}
+
+void random_numbers(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const Node& node = n.node();
+  const int result = n.result_tensor();
+  const Layout& layout = n.layout(result);
+  std::vector<Size> shape = n.elements(0);
+  Size count = 1;
+  Size row = 1;
+  const int along = layout.is_whole() ? -1 : layout.cuts()[0].dimension;
+  for (int d = 0; d < std::ssize(shape); ++d) {
+    count = b.multiply(count, shape[d]);
+    if (d != along) row = b.multiply(row, shape[d]);
+  }
+  if (along >= 0) {
+    n.region().define_size(n.sizes(result)[along], shape[along]);
+    shape[along] = n.extent(result, along);
+    n.set_elements(0, shape);
+  }
+  const bool is_seeded = node.attr("seed").integer() != 0 || node.attr("seed2").integer() != 0;
+  const bool has_copies = layout.split_axes() != n.mesh().splitting_axes().mask();
+  if (node.is_stateful() ? !is_seeded && !has_copies : along < 0) {
+    n.run_kernel();
+    return;
+  }
+
+  const DataType type = n.node().output().type();
+  const int64_t per_block = byte_size(type) == 8 ? 2 : 4;
+  const Size first = along < 0 ? 0 : b.multiply(n.begin(result, along), row);
+  const Size block = b.floor_divide(first, per_block);
+  const Size skipped = b.subtract(first, b.multiply(block, per_block));
+  const Size own = along < 0 ? count : b.multiply(shape[along], row);
+  const bool is_truncated = node.op().find("Truncated") != std::string_view::npos;
+  const Stream stream = stream_of(n, count);
+  std::vector<Value> inputs = {
+      b.vector({b.add(skipped, own)}), stream.key,
+      advanced(b, stream.counter,
+               b.multiply(block, is_truncated ? per_block * kBlocksForEachTruncatedNormal : 1)),
+      stream.algorithm};
+  if (node.op().find("UniformInt") != std::string_view::npos)
+    inputs.insert(inputs.end(), n.operands.end() - 2, n.operands.end());
+  const Value drawn = b.op(stateless_twin(node.op()), inputs, {{"dtype", attr::type(type)}});
+  n.results = {b.op("Reshape", {b.slice(drawn, 1, 0, skipped, -1), n.operands[0]})};
+}
+
+}  // namespace
+
+// A Session keeps one stream for a node, whichever signature runs it. To stay one node, the op must
+// have the same inputs in each: so the little that they are made of is computed beside it.
+void draw_once(NodeLowering& n) {
+  constexpr size_t kMostCopied = 32;
+  LocalRegion& region = n.region();
+  absl::flat_hash_map<const Node*, Node*> copies;
+  std::function<Value(Value)> beside = [&](Value value) -> Value {
+    const Node& source = *value.node;
+    if (is_function_arg(source)) {
+      const std::vector<Node*>& args = region.global().args();
+      return region.local()
+          .args()[std::find(args.begin(), args.end(), &source) - args.begin()]
+          ->output();
+    }
+    if (const auto made = copies.find(&source); made != copies.end())
+      return {made->second, value.index};
+    if (source.is_stateful() || has_regions(source) || copies.size() >= kMostCopied)
+      return region.get_whole(value);
+    Node* copy = copies[&source] = region.local().body().add_copy(source, source.name());
+    drop_stale_attrs(*copy);
+    for (const Value input : source.inputs()) copy->add_input(beside(input));
+    copy->set_attr(kSharedAttr, attr::string(source.name()));
+    return {n.builder().once(copy->output()).node, value.index};
+  };
+  for (int i = 0; i < n.node().num_inputs() && region.is_entry(); ++i)
+    n.operands[i] = beside(n.node().input(i));
+  Node* local = n.run_kernel();
+  if (region.is_entry()) local->set_attr(kSharedAttr, attr::string(n.node().name()));
+}
+
+LoweringTable random_lowerings() { return {{"random", random_numbers}}; }
+
+}  // namespace graphshard

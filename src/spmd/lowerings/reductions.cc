@@ -1,0 +1,157 @@
+#include <limits>
+
+#include "spmd/lowerings.h"
+
+namespace graphshard {
+namespace {
+
+Value local_sum(NodeLowering& n, Value terms) {
+  return n.builder().op("Sum", {terms, n.operands[1]},
+                        {{"keep_dims", attr::copy(n.node().attr("keep_dims"))}});
+}
+
+// Makes the sum that the result's layout says is pending.
+Value summed(NodeLowering& n, Value partial) {
+  const int result = n.result_tensor();
+  const AxisList axes = AxisList::of_mask(n.layout(result).partial_axes());
+  n.set_layout(result, n.layout(result).without_partial());
+  return n.builder().all_reduce(partial, axes, Reduction::kAdd, n.bytes(result));
+}
+
+void mean(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  std::vector<bool> is_reduced(n.rank(0));
+  for (const Dim axis : n.facts(1).contents)
+    is_reduced[axis.scale < 0 ? axis.scale + n.rank(0) : axis.scale] = true;
+  Size count = 1;
+  for (int d = 0; d < n.rank(0); ++d) {
+    if (is_reduced[d]) count = b.multiply(count, b.global_size(n.sizes(0)[d]));
+  }
+  const DataType type = n.operands[0].type();
+  const DataType wide = is_integer(type) ? DataType::kInt64 : accumulation_type(type);
+  Value sum = local_sum(n, b.cast(n.operands[0], wide));
+  if (is_integer(type)) {
+    sum = b.op("TruncateDiv", {summed(n, sum), b.scalar(b.maximum(count, 1))});
+  } else {
+    // Terms that need no rounding to a narrower type can be summed later, with others.
+    sum = b.op("RealDiv", {wide == type ? sum : summed(n, sum), b.scalar(count, wide)});
+  }
+  n.results = {b.cast(sum, type)};
+}
+
+void euclidean_norm(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const DataType type = n.operands[0].type();
+  const Value x =
+      b.cast(n.operands[0], is_integer(type) ? DataType::kDouble : accumulation_type(type));
+  const Value squares = b.op("Mul", {x, is_complex(type) ? b.op("Conj", {x}) : x});
+  n.results = {b.cast(b.op("Sqrt", {summed(n, local_sum(n, squares))}), type)};
+}
+
+// Sums a dimension if, at run time, the broadcast operand was 1 long in it.
+Value sum_if_stretched(NodeLowering& n, Value gradient, int d) {
+  LocalBuilder& b = n.builder();
+  const int result = n.result_tensor();
+  const Value is_one = b.equal(b.global_size(n.sizes(result)[d]), 1);
+  const auto rows = [&](Value tensor, Size if_one, Size otherwise) {
+    return b.slice(tensor, n.rank(0), d, 0, b.select(is_one, if_one, otherwise));
+  };
+  const Value total = b.all_reduce(b.reduce("Sum", rows(gradient, -1, 0), {d}, true),
+                                   n.split(0, d).axes, Reduction::kAdd, n.bytes_across(0, d));
+  return b.concat({rows(total, n.extent(result, d), 0), rows(gradient, 0, -1)}, d);
+}
+
+void broadcast_gradient(NodeLowering& n) {
+  std::vector<int64_t> certain;
+  std::vector<int> possible;
+  for (const GradientAxis& listed : *n.facts(1).gradient_axes) {
+    const auto d = static_cast<int>(listed.axis < 0 ? listed.axis + n.rank(0) : listed.axis);
+    if (listed.size.is(1)) {
+      certain.push_back(d);
+    } else if (n.sizes(0)[d] != n.sizes(n.result_tensor())[d]) {
+      possible.push_back(d);
+    }
+  }
+  Value gradient =
+      certain.empty() ? n.operands[0] : n.builder().reduce("Sum", n.operands[0], certain, true);
+  for (const int d : possible) gradient = sum_if_stretched(n, gradient, d);
+  n.results = {gradient};
+}
+
+// Of the shards that hold the best value, the first wins, as the first element does in the kernel.
+void arg_extremum(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const bool wants_max = n.node().is("ArgMax");
+  const int d = n.dimension_in(1, 0);
+  const AxisList axes = n.split(0, d).axes;
+  const double bytes = n.bytes_across(0, d);
+  Value x = n.operands[0];
+  if (x.type() == DataType::kBool) x = b.cast(x, DataType::kInt32);
+  if (is_floating(x.type())) {
+    constexpr double kInfinity = std::numeric_limits<double>::infinity();
+    x = b.op("SelectV2",
+             {b.op("IsNan", {x}), b.number(wants_max ? -kInfinity : kInfinity, x.type()), x});
+  }
+  const Value own_best = b.reduce(wants_max ? "Max" : "Min", x, {d}, false);
+  const Value best =
+      b.all_reduce(own_best, axes, wants_max ? Reduction::kMax : Reduction::kMin, bytes);
+  const Size length = n.extent(0, d);
+  const Value padded = b.pad(x, n.rank(0), d, 0, b.maximum(b.subtract(1, length), 0));
+  const Value place =
+      b.op("AddV2", {b.op(n.node().op(), {padded, b.integer(d)}), b.scalar(n.begin(0, d))});
+  const Value holds = b.op("LogicalAnd", {b.op("Equal", {own_best, best}),
+                                          b.op("Greater", {b.scalar(length), b.scalar(0)})});
+  const Value offer =
+      b.op("SelectV2", {holds, place, b.scalar(std::numeric_limits<int64_t>::max())});
+  n.results = {b.cast(b.all_reduce(offer, axes, Reduction::kMin, bytes), n.node().output().type())};
+}
+
+void top_k(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const int last = n.rank(0) - 1;
+  const int64_t k = n.sizes(n.result_tensor())[last].scale;
+  const AxisList axes = n.split(0, last).axes;
+  const double bytes = n.bytes(n.result_tensor());
+  Node* own = b.node("TopKV2",
+                     {n.operands[0], b.scalar(b.minimum(k, n.extent(0, last)), DataType::kInt32)});
+  const Value own_places =
+      b.op("AddV2", {own->output(1), b.scalar(n.begin(0, last), DataType::kInt32)});
+  const Value places = b.all_gather(own_places, axes, last, bytes);
+  Node* best = b.node("TopKV2", {b.all_gather(own->output(0), axes, last, bytes), b.integer(k)});
+  const Value picked = b.op("GatherV2", {places, best->output(1), b.integer(last)},
+                            {{"batch_dims", attr::integer(last)}});
+  n.results = {best->output(0), b.cast(picked, n.node().output(1).type())};
+}
+
+// Each shard's scan starts from the total of those before it.
+void cumulative(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const int rank = n.rank(0);
+  const int d = n.dimension_in(1, 0);
+  const AxisList axes = n.split(0, d).axes;
+  const bool reverse = n.node().attr("reverse").boolean();
+  const auto scan_before = [&](Value x, bool backwards) {
+    return b.op(n.node().op(), {x, b.integer(d)},
+                {{"exclusive", attr::boolean(true)}, {"reverse", attr::boolean(backwards)}});
+  };
+  const Value x = n.operands[0];
+  const Value total = b.slice(scan_before(b.pad(x, rank, d, 1, 0), true), rank, d, 0, 1);
+  const Value starts = scan_before(b.all_gather(total, axes, d, n.bytes_across(0, d)), reverse);
+  const Value start = b.slice(starts, rank, d, b.shard_index(axes), 1);
+  n.operands[0] = b.concat(reverse ? std::vector{x, start} : std::vector{start, x}, d);
+  n.run_kernel();
+  n.results[0] = b.slice(n.results[0], rank, d, reverse ? 0 : 1, n.extent(0, d));
+}
+
+}  // namespace
+
+LoweringTable reduction_lowerings() {
+  return {{"mean", mean},
+          {"euclidean_norm", euclidean_norm},
+          {"broadcast_gradient", broadcast_gradient},
+          {"arg_extremum", arg_extremum},
+          {"top_k", top_k},
+          {"cumulative", cumulative}};
+}
+
+}  // namespace graphshard

@@ -1,0 +1,127 @@
+// Ops that read or state sizes, which differ between a tensor and its shards.
+#include "spmd/lowerings.h"
+
+namespace graphshard {
+namespace {
+
+Value known_contents_of(NodeLowering& n, int result) {
+  const Facts& facts = n.facts(n.result_tensor(result));
+  const DataType type = n.node().output(result).type();
+  std::vector<Size> elements;
+  for (const Dim element : facts.contents) elements.push_back(n.builder().global_size(element));
+  return facts.rank() == 0 ? n.builder().scalar(elements[0], type)
+                           : n.builder().vector(elements, type);
+}
+
+void known_contents(NodeLowering& n) { n.results = {known_contents_of(n, 0)}; }
+
+void shape_query(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  for (int i = 0; i < n.node().num_inputs(); ++i) {
+    const Value operand = n.node().input(i);
+    const DataType type = n.node().output(i).type();
+    if (!n.facts(i).has_rank) {
+      const std::string_view op = n.node().is("ShapeN") ? "Shape" : n.node().op();
+      n.results.push_back(
+          b.op(op, {n.region().get_as_is(operand)},
+               op == "Rank" ? NewAttrs() : NewAttrs{{"out_type", attr::type(type)}}));
+      continue;
+    }
+    std::vector<Size> sizes;
+    Size count = 1;
+    for (const Dim size : n.facts(i).dims) {
+      sizes.push_back(b.global_size(size));
+      if (n.node().is("Size")) count = b.multiply(count, sizes.back());
+    }
+    if (n.node().is("Rank")) count = std::ssize(sizes);
+    n.results.push_back(n.node().op().starts_with("Shape") ? b.vector(sizes, type)
+                                                           : b.scalar(count, type));
+  }
+}
+
+void squeeze(NodeLowering& n) {
+  std::vector<int64_t> ones;
+  for (int d = 0; d < n.rank(0); ++d) {
+    if (n.sizes(0)[d].is(1)) ones.push_back(d);
+  }
+  n.results = n.operands;
+  if (!ones.empty()) n.run_kernel()->set_attr("squeeze_dims", attr::integers(ones));
+}
+
+StaticShape shape_of_shards(NodeLowering& n, StaticShape shape, const Layout& layout) {
+  for (const auto& [d, split] : layout.cuts()) {
+    if (!shape.dims || d >= std::ssize(*shape.dims)) continue;
+    int64_t& size = (*shape.dims)[d];
+    const int shards = n.mesh().num_shards(split.axes);
+    size = size >= 0 && size % shards == 0 && split.unit.is(1) ? size / shards : -1;
+  }
+  return shape;
+}
+
+void ensure_shape(NodeLowering& n) {
+  n.run_kernel()->set_attr(
+      "shape", attr::shape(shape_of_shards(n, n.node().attr("shape").shape(), n.layout(0))));
+}
+
+// A list's element shape is its first operand; an array's is an attr.
+void new_collection(NodeLowering& n) {
+  Node& node = n.node();
+  const Value handle = node.is("TensorArrayGatherV3") ? node.input(0) : node.output(0);
+  const Layout& held = n.region().partitioning().layouts.of(handle);
+  if (handle.type() == DataType::kVariant && !held.is_whole() && n.facts(0).rank() == 1) {
+    n.set_elements(0, n.local_shape({0, {}, true}, &held));
+  }
+  Node* local = n.run_kernel();
+  if (node.has_attr("element_shape")) {
+    local->set_attr("element_shape",
+                    attr::shape(shape_of_shards(n, node.attr("element_shape").shape(), held)));
+  }
+}
+
+void without_shape_attrs(NodeLowering& n) {
+  n.run_kernel()->set_attr("output_shapes", attr::shapes({StaticShape()}));
+}
+
+// Only the run can tell that the value has the variable's shape.
+void assign_whole(NodeLowering& n) {
+  const Layout& held = n.region().partitioning().layouts.of(n.node().input(0));
+  if (!held.is_whole()) {
+    const Value whole =
+        n.builder().op("EnsureShape", {n.operands[1]},
+                       {{"shape", attr::shape(Facts::of(n.sizes(0)).static_shape())}});
+    n.operands[1] = reshard(n.builder(), {whole, {}}, n.sizes(0), held, 0);
+  }
+  n.run_kernel();
+}
+
+// A scalar bool is its own truth.
+void to_bool(NodeLowering& n) {
+  n.results = n.operands;
+  if (n.operands[0].type() != DataType::kBool || !n.facts(0).has_rank || n.rank(0) > 0)
+    n.run_kernel();
+}
+
+void one_hot(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const auto axis = static_cast<int>(n.node().attr("axis").integer());
+  const int result = n.result_tensor();
+  const Size first = n.begin(result, axis < 0 ? n.rank(result) - 1 : axis);
+  n.operands[0] = b.op("Sub", {b.cast(n.operands[0], DataType::kInt64), b.scalar(first)});
+  infer_attrs_from_inputs(*n.run_kernel());
+}
+
+}  // namespace
+
+LoweringTable shape_lowerings() {
+  return {{"shape_query", shape_query},
+          {"known_contents", known_contents},
+          {"squeeze", squeeze},
+          {"ensure_shape", ensure_shape},
+          {"new_collection", new_collection},
+          {"without_shape_attrs", without_shape_attrs},
+          {"one_hot", one_hot},
+          {"assign_whole", assign_whole},
+          {"to_bool", to_bool}};
+}
+
+}  // namespace graphshard

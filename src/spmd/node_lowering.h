@@ -1,0 +1,86 @@
+#pragma once
+
+#include <vector>
+
+#include "sharding/assignment.h"
+#include "spmd/local_region.h"
+
+namespace graphshard {
+
+// One node on its way into the local program. Its operands are resharded to fit the chosen
+// assignment; then the op runs on them, or the code that its rule names does.
+class NodeLowering {
+ public:
+  NodeLowering(LocalRegion& region, Node& node);
+  NodeLowering(const NodeLowering&) = delete;
+  NodeLowering& operator=(const NodeLowering&) = delete;
+
+  void run();
+
+  // What follows is for the code in `lowerings`. Tensors are numbered as in a Rule.
+  Node& node() const { return node_; }
+  const Rule& rule() const { return rule_; }
+  LocalRegion& region() const { return region_; }
+  LocalBuilder& builder() const { return region_.builder(); }
+  const Mesh& mesh() const { return region_.partitioning().mesh; }
+
+  int result_tensor(int result = 0) const { return node_.num_inputs() + result; }
+  const Facts& facts(int tensor) const;
+  const Dims& sizes(int tensor) const { return sizes_[tensor]; }
+  int rank(int tensor) const { return static_cast<int>(sizes_[tensor].size()); }
+  const Layout& layout(int tensor) const { return layouts_[tensor]; }
+  Split split(int tensor, int dimension) const { return layouts_[tensor].at(dimension); }
+  Size begin(int tensor, int dimension) const;
+  Size extent(int tensor, int dimension) const;
+  // About the size of one shard, and of one that is 1 long in `dimension`.
+  double bytes(int tensor) const;
+  double bytes_across(int tensor, int dimension) const;
+  // The value of a constant operand that names a dimension of `tensor`.
+  int dimension_in(int operand, int tensor) const;
+
+  // The elements of an integer operand of known size, as the whole tensor has them.
+  std::vector<Size> elements(int operand);
+  // Those of a shape operand, as this device needs them.
+  std::vector<Size> local_shape(const ShapeOperand& shape, const Layout* held = nullptr);
+  void set_elements(int operand, const std::vector<Size>& elements);
+
+  // The op itself, on `operands`. Its outputs become `results`.
+  Node* run_kernel();
+  // Places a stateful node among the side effects, after those that came before.
+  Node* in_order(Node* stateful);
+  // Says that a result comes in another layout than the assignment gives it.
+  void set_layout(int tensor, Layout layout) { layouts_[tensor] = std::move(layout); }
+
+  std::vector<Value> operands;
+  std::vector<Value> results;
+
+ private:
+  Value value_of(int tensor) const;
+  bool fold_to_constants();
+  void choose();
+  void keep_partial_operands();
+  bool needs_code() const;
+  bool is_padded(int factor) const;
+  void define_new_sizes();
+  void prepare_operands();
+  void stretch(int operand, int dimension);
+  Value stage_variable(int operand);
+  void unstage_variable(int operand, Value scratch);
+  void note_if_whole();
+  void define_results();
+
+  LocalRegion& region_;
+  Node& node_;
+  const Rule& rule_;
+  absl::InlinedVector<Dims, 4> sizes_;
+  absl::InlinedVector<Layout, 4> layouts_;
+  Assignment assignment_;
+  std::vector<Node*> earlier_effects_;
+  std::vector<std::pair<int, Value>> staged_variables_;
+  bool runs_once_;
+};
+
+// Attrs that describe the whole tensors, or where the model used to run, do not carry over.
+void drop_stale_attrs(Node& copy);
+
+}  // namespace graphshard

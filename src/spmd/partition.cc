@@ -1,0 +1,174 @@
+#include "spmd/partition.h"
+
+#include "ir/traversal.h"
+#include "spmd/node_lowering.h"
+
+namespace graphshard {
+namespace {
+
+void lower_region(LocalRegion& region);
+
+// What a loop carries, or a choice gives, has one layout on all paths.
+Layout meeting_layout(const Partitioning& all, Value value) {
+  const Facts& facts = all.facts.of(value);
+  if (facts.is_handle()) return {};
+  Layout layout = all.layouts.of(value);
+  for (auto [d, split] : all.layouts.of(value).cuts()) {
+    // A unit's symbols may have no value on some of those paths.
+    if (all.facts.symbols().divide(facts.dims[d], split.unit).is_unknown())
+      layout.set(d, {split.axes});
+  }
+  return layout;
+}
+
+// The size of a loop's value may change, and with it what a unit would mean.
+Value get_for_meeting(LocalRegion& region, Value value, const Layout& layout) {
+  const Facts& facts = region.partitioning().facts.of(value);
+  if (!facts.has_rank || facts.is_handle()) return region.get_whole(value);
+  return region.get(value, layout.normalized(facts.dims, region.partitioning().mesh));
+}
+
+void finish_owner(LocalRegion& outer, Node& owner, Node* local,
+                  const std::vector<Layout>& layouts) {
+  for (Node* earlier : outer.effects_before(owner)) local->add_control(earlier);
+  outer.define_effect(owner, local);
+  local->set_origin(owner.origin());
+  for (int i = 0; i < owner.num_outputs(); ++i)
+    outer.define(owner.output(i), {local->output(i), layouts[i]});
+}
+
+void lower_loop(LocalRegion& outer, Node& loop) {
+  const Partitioning& all = outer.partitioning();
+  Function& body = *regions_of(loop)[0];
+  Function* local = all.local.module->add_function("loop_body");
+  Captures captures{{local}};
+  LocalRegion inner(outer, loop, body, *local, captures);
+  for (const Value output : loop.outputs()) {
+    inner.define(body.args()[output.index]->output(),
+                 {local->add_arg("carried", output.type())->output(), meeting_layout(all, output)});
+  }
+  lower_region(inner);
+  std::vector<Layout> layouts;
+  std::vector<Value> operands;
+  outer.builder().work_for(loop);
+  for (int i = 0; i < loop.num_outputs(); ++i) {
+    layouts.push_back(inner.layout_of(body.args()[i]->output()));
+    local->add_result("next", get_for_meeting(inner, body.results()[i]->input(0), layouts[i]));
+    operands.push_back(get_for_meeting(outer, loop.input(i), layouts[i]));
+  }
+  prune(local->body());
+  const std::vector<DataType> carried = types_of(operands);
+  operands.insert(operands.end(), captures.outer.begin(), captures.outer.end());
+  finish_owner(outer, loop,
+               outer.builder().named(loop.name(), kLoopOp, operands,
+                                     {{"T", attr::types(carried)},
+                                      {"Tin", attr::types(types_of(captures.outer))},
+                                      {"body", attr::function({local->name()})}}),
+               layouts);
+}
+
+void lower_choice(LocalRegion& outer, Node& choice) {
+  const Partitioning& all = outer.partitioning();
+  const std::vector<Function*> branches = regions_of(choice);
+  Captures captures;
+  std::vector<FunctionRef> names;
+  for (size_t i = 0; i < branches.size(); ++i) {
+    captures.regions.push_back(all.local.module->add_function("branch"));
+    names.push_back({captures.regions.back()->name()});
+  }
+  std::vector<Layout> layouts;
+  for (const Value output : choice.outputs()) layouts.push_back(meeting_layout(all, output));
+  for (size_t i = 0; i < branches.size(); ++i) {
+    Function& local = *captures.regions[i];
+    LocalRegion inner(outer, choice, *branches[i], local, captures);
+    lower_region(inner);
+    for (size_t r = 0; r < layouts.size(); ++r) {
+      local.add_result("result",
+                       get_for_meeting(inner, branches[i]->results()[r]->input(0), layouts[r]));
+    }
+    prune(local.body());
+  }
+  outer.builder().work_for(choice);
+  std::vector<Value> operands = {outer.get_whole(choice.input(0))};
+  operands.insert(operands.end(), captures.outer.begin(), captures.outer.end());
+  finish_owner(outer, choice,
+               outer.builder().named(choice.name(), "Case", operands,
+                                     {{"Tout", attr::copy(choice.attr("Tout"))},
+                                      {"branches", attr::functions(names)}}),
+               layouts);
+}
+
+void lower_region(LocalRegion& region) {
+  for (Node* node : region.partitioning().facts.order(region.global().body())) {
+    if (node->is(kLoopOp)) {
+      lower_loop(region, *node);
+    } else if (node->is("Case")) {
+      lower_choice(region, *node);
+    } else if (node->is("_ControlRetval")) {
+      Node* result = region.local().add_control_result(region.effects_before(*node)[0]);
+      if (node->has_attr(kNeededByAttr)) result->set_attr(kNeededByAttr, node->attr(kNeededByAttr));
+    } else if (!is_function_arg(*node) && !is_function_result(*node)) {
+      NodeLowering(region, *node).run();
+    }
+  }
+}
+
+// Shards are cut by the sizes that an input is known to have. One that lacks them must be an error,
+// as it is in the original, and not lose rows unnoticed.
+void take_input(LocalRegion& region, Node& arg, Value fed) {
+  Partitioning& all = region.partitioning();
+  LocalBuilder& b = region.builder();
+  const Facts& facts = all.facts.of(arg.output());
+  const Layout& layout = all.layouts.of(arg.output());
+  b.work_for(arg);
+  const StaticShape shape = facts.static_shape();
+  if (!layout.is_whole() || shape != arg.attr(kFedShapeAttr).shape()) {
+    fed = b.op("EnsureShape", {fed}, {{"shape", attr::shape(shape)}});
+  }
+  const auto follows_another = [&](const Dim& size) {
+    const std::optional<uint32_t> symbol = all.facts.symbols().sole_symbol(size);
+    if (size.is_static()) return false;
+    return !symbol || all.facts.symbols().at(*symbol).tensor != arg.output();
+  };
+  region.define(arg.output(), {fed, {}});
+  if (std::any_of(facts.dims.begin(), facts.dims.end(), follows_another)) {
+    std::vector<Size> sizes;
+    for (const Dim size : facts.dims) sizes.push_back(b.global_size(size));
+    all.shards[all.facts.number(arg.output())][0].value = b.op("Reshape", {fed, b.vector(sizes)});
+  }
+  if (!layout.is_whole()) region.redefine(arg.output(), {region.get(arg.output(), layout), layout});
+}
+
+Function* lower_entry(Partitioning& all, Function& entry) {
+  Function* local = all.local.module->add_function(entry.name());
+  LocalRegion region(all, entry, *local);
+  for (Node* arg : entry.args())
+    take_input(region, *arg, local->add_arg(arg->name(), arg->output().type())->output());
+  lower_region(region);
+  for (const Node* result : entry.results()) {
+    region.builder().work_for(*result->input(0).node);
+    local->add_result("result", region.get_whole(result->input(0)));
+  }
+  prune(local->body());
+  return local;
+}
+
+}  // namespace
+
+LocalProgram partition(ProgramFacts& facts, const Layouts& layouts, const Mesh& mesh,
+                       const PartitionOptions& options) {
+  const Program& program = facts.program();
+  LocalProgram local{program.module->sibling(), {}, {}, {}, program.module};
+  register_local_ops(*local.module);
+  for (int v = 0; v < std::ssize(program.variables); ++v) {
+    local.variables.push_back({program.variables[v], layouts.of_variable(v)});
+    local.variables.back().variable.shape = facts.containers().element(v).static_shape();
+  }
+  Partitioning all{facts, layouts, mesh, options, local};
+  all.shards.resize(facts.num_values());
+  for (const Entry& entry : program.entries)
+    local.entries.push_back({entry.key, lower_entry(all, *entry.function)});
+  return local;
+}
+
+}  // namespace graphshard

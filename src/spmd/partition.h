@@ -1,0 +1,21 @@
+#pragma once
+
+#include "sharding/propagation.h"
+#include "spmd/local_program.h"
+
+namespace graphshard {
+
+// On a marked Identity: each device prints its shard, under this name.
+inline constexpr std::string_view kPrintAttr = "_print";
+
+struct PartitionOptions {
+  std::vector<std::string> device_names;
+  // GPU kernels keep other batch-norm state between the passes than CPU kernels do.
+  bool for_gpus = false;
+};
+
+// Turns a program into the one that each device runs on its shards.
+LocalProgram partition(ProgramFacts& facts, const Layouts& layouts, const Mesh& mesh,
+                       const PartitionOptions& options);
+
+}  // namespace graphshard
