@@ -57,6 +57,8 @@ inline uint64_t results_needing(const Node& control_result) {
 void register_loop_op(Module& module);
 
 inline bool has_regions(const Node& node) { return node.is(kLoopOp) || node.is("Case"); }
+// What a branch gives in place of a value that only another branch has. Nothing reads it.
+inline bool is_stand_in(const Node& node) { return node.is("FakeParam"); }
 std::vector<Function*> regions_of(const Node& node);
 // How many of a region's arguments change from one iteration to the next.
 inline int num_carried(const Node& owner) { return owner.is(kLoopOp) ? owner.num_outputs() : 0; }

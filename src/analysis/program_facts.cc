@@ -161,11 +161,13 @@ void ProgramFacts::visit_branches(Node& choice) {
   for (const Value output : choice.outputs()) {
     std::vector<Facts> sides;
     for (Function* branch : branches) {
-      sides.push_back(of(branch->results()[output.index]->input(0)));
+      const Value result = branch->results()[output.index]->input(0);
+      if (is_stand_in(*result.node)) continue;
+      sides.push_back(of(result));
       resolve(sides.back());
       tree_.restrict_to(choice.graph(), symbols_, sides.back());
     }
-    Facts joined = sides[0];
+    Facts joined = sides.empty() ? Facts() : sides[0];
     for (const Facts& side : sides) Doubt::between(joined, side).apply(joined);
     for (const Facts& side : sides)
       join_handles(choice, output, sides[0], side, !joined.is_handle());
@@ -200,7 +202,7 @@ Dims ProgramFacts::laid_out_sizes(Value value) const {
 }
 
 bool ProgramFacts::runs_once(const Node& node) const {
-  if (has_regions(node)) return false;
+  if (has_regions(node) || is_stand_in(node)) return false;
   const OpRow* row = find_op_row(node.op());
   bool once =
       row != nullptr && (row->effect == Effect::kRunsOnce || row->effect == Effect::kDrawsOnce);

@@ -10,6 +10,7 @@
 #include "ir/call_graph.h"
 #include "ir/traversal.h"
 #include "passes/pass_manager.h"
+#include "passes/reference_variables.h"
 #include "report/summary.h"
 #include "spmd/partition.h"
 
@@ -99,6 +100,7 @@ class ShardPipeline {
     Module& module = *model_.module;
     program_.module = &module;
     passes_.transform("extract-entries", module, [&] {
+      relax_variable_shapes(module.graph());
       extract_entries(program_, entries_);
       for (Node* node : module.graph().nodes()) module.graph().remove(node);
       drop_other_functions(program_);

@@ -50,9 +50,9 @@ Function& FunctionLibrary::first_argument(const std::vector<DataType>& types) {
 
 Node* FunctionLibrary::call(Builder& builder, Function& function,
                             const std::vector<Value>& inputs) const {
-  // A call by name starts far sooner, but all of its function must run on the one device.
-  if (!target_.has_gpus && std::getenv("GS_PARTITIONED") == nullptr)
-    return builder.node(function.name(), inputs);
+  // A call by name starts sooner, but all of its function must run on the one device. It cannot
+  // stand in another function that is called by name: tf.saved_model.load would not find it.
+  if (!target_.has_gpus) return builder.node(function.name(), inputs);
   std::vector<DataType> results;
   for (const ArgSignature& result : function.signature().outputs) results.push_back(result.type);
   return builder.node(function.is_stateful() ? "StatefulPartitionedCall" : "PartitionedCall",

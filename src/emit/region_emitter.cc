@@ -19,13 +19,12 @@ void RegionEmitter::emit(const std::vector<PerDevice>& args) {
   for (const Step& step : steps) {
     if (step.kind == Step::Kind::kSegment) segments.emplace_back(step.nodes);
   }
-  absl::flat_hash_map<std::string_view, int> repeats;
-  for (const Segment& segment : segments) ++repeats[segment.structure];
-  const Segment* segment = segments.data();
+  const std::vector<bool> takes_handles = emit_handles(segments);
+  size_t segment = 0;
   for (const Step& step : steps) {
     Node& first = *step.nodes[0];
     if (step.kind == Step::Kind::kSegment) {
-      emit_segment(*segment, repeats[segment->structure] > 1);
+      emit_segment(segments[segment], takes_handles[segment]);
       ++segment;
     } else if (step.kind == Step::Kind::kExchange) {
       emit_exchange(step.nodes);
@@ -89,10 +88,39 @@ void RegionEmitter::wait_for(std::span<Node* const> earlier, Node* user) const {
   }
 }
 
-void RegionEmitter::emit_segment(const Segment& segment, bool is_repeated) {
-  const std::vector<Function*> functions = emitter_.segments_.functions_for(segment, is_repeated);
+// Returns which segments take their handles as arguments: those whose function must suit several
+// sets of variables. One call on each device makes all of these.
+std::vector<bool> RegionEmitter::emit_handles(const std::vector<Segment>& segments) {
+  absl::flat_hash_map<std::string_view, int> repeats;
+  for (const Segment& segment : segments) ++repeats[segment.structure];
+  std::vector<bool> takes_handles;
+  std::vector<Node*> handles;
+  for (const Segment& segment : segments) {
+    takes_handles.push_back(repeats[segment.structure] > 1 ||
+                            !emitter_.segments_.has_even_variables(segment));
+    for (Node* handle : segment.handles) {
+      if (takes_handles.back() && values_.try_emplace(handle->output()).second)
+        handles.push_back(handle);
+    }
+  }
+  if (handles.empty()) return takes_handles;
+  const std::vector<Function*> makers = emitter_.segments_.handle_makers(handles);
+  for (int device = 0; device < target_.num_devices(); ++device) {
+    Builder b = on(device);
+    Node* call = emitter_.library_.call(b, *makers[device], {});
+    for (int i = 0; i < std::ssize(handles); ++i)
+      values_[handles[i]->output()].push_back(call->output(i));
+  }
+  return takes_handles;
+}
+
+void RegionEmitter::emit_segment(const Segment& segment, bool takes_handles) {
+  Function& function = emitter_.segments_.function_for(segment, takes_handles);
+  std::vector<Value> operands = segment.inputs;
+  for (size_t i = 0; takes_handles && i < segment.handles.size(); ++i)
+    operands.push_back(segment.handles[i]->output());
   std::vector<std::vector<Value>> inputs(target_.num_devices());
-  for (const Value input : segment.inputs) {
+  for (const Value input : operands) {
     const PerDevice values = values_of(input);
     for (size_t device = 0; device < values.size(); ++device)
       inputs[device].push_back(values[device]);
@@ -100,7 +128,7 @@ void RegionEmitter::emit_segment(const Segment& segment, bool is_repeated) {
   std::vector<Node*> calls;
   for (int device = 0; device < target_.num_devices(); ++device) {
     Builder b = on(device);
-    calls.push_back(emitter_.library_.call(b, *functions[device], inputs[device]));
+    calls.push_back(emitter_.library_.call(b, function, inputs[device]));
   }
   absl::flat_hash_set<const Node*> awaited;
   for (const Node* earlier : segment.waits_for) {

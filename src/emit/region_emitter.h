@@ -28,7 +28,8 @@ class RegionEmitter {
   PerDevice shard_indices(AxisList axes);
   void wait_for(std::span<Node* const> earlier, Node* user) const;
 
-  void emit_segment(const Segment& segment, bool is_repeated);
+  std::vector<bool> emit_handles(const std::vector<Segment>& segments);
+  void emit_segment(const Segment& segment, bool takes_handles);
   void emit_exchange(std::span<Node* const> nodes);
   void emit_once(Node& node);
   // In spanning_regions.cc.

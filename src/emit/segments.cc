@@ -7,8 +7,6 @@
 namespace graphshard {
 namespace {
 
-constexpr int kHandlesAreArguments = -1;
-
 template <typename Number>
 void append_number(std::string& key, Number number) {
   // NOLINTNEXTLINE(bugprone-sizeof-expression): a pointer's own bytes are meant.
@@ -168,15 +166,14 @@ void SegmentEmitter::convert_regions(const Node& owner, Node& made) {
   infer_attrs_from_inputs(made);
 }
 
-void SegmentEmitter::fill(Function& function, const Segment& segment, int device_of_handles) {
+void SegmentEmitter::fill(Function& function, const Segment& segment, bool takes_handles) {
   Copies copies;
   for (const Value input : segment.inputs)
     copies[input] = function.add_arg("input", input.type())->output();
   for (Node* handle : segment.handles) {
-    copies[handle->output()] =
-        device_of_handles == kHandlesAreArguments
-            ? function.add_arg("variable", DataType::kResource)->output()
-            : make_handle(*handle, device_of_handles, function.body())->output();
+    copies[handle->output()] = takes_handles
+                                   ? function.add_arg("variable", DataType::kResource)->output()
+                                   : make_handle(*handle, 0, function.body())->output();
   }
   absl::flat_hash_map<const Node*, Node*> made;
   copy_nodes(segment.nodes, function.body(), copies, made);
@@ -184,43 +181,41 @@ void SegmentEmitter::fill(Function& function, const Segment& segment, int device
   for (const Node* effect : segment.effects) function.add_control_result(made.at(effect));
 }
 
-std::vector<Function*> SegmentEmitter::functions_for(const Segment& segment, bool is_repeated) {
+// The first shard is the longest, and the last the shortest.
+bool SegmentEmitter::is_even(const Node& handle) const {
+  return shard_shape(handle, 0) == shard_shape(handle, target_.num_devices() - 1);
+}
+
+bool SegmentEmitter::has_even_variables(const Segment& segment) const {
+  return std::all_of(segment.handles.begin(), segment.handles.end(),
+                     [&](const Node* handle) { return is_even(*handle); });
+}
+
+Function& SegmentEmitter::function_for(const Segment& segment, bool takes_handles) {
+  const auto fill_in = [&](Function& function) { fill(function, segment, takes_handles); };
+  if (!takes_handles && !segment.handles.empty()) return library_.add("segment", fill_in);
+  return library_.shared(segment.structure, "segment", fill_in);
+}
+
+std::vector<Function*> SegmentEmitter::handle_makers(std::span<Node* const> handles) {
+  std::vector<const Node*> uneven(handles.begin(), handles.end());
+  std::erase_if(uneven, [&](const Node* handle) { return is_even(*handle); });
   // Devices whose shards have the same shapes can call the same function.
-  std::map<std::string, std::vector<int>> alike;
-  std::vector<const Node*> uneven;
-  for (const Node* handle : segment.handles) {
-    if (shard_shape(*handle, 0) != shard_shape(*handle, target_.num_devices() - 1))
-      uneven.push_back(handle);
-  }
+  std::map<std::string, Function*> by_shapes;
+  std::vector<Function*> makers;
   for (int device = 0; device < target_.num_devices(); ++device) {
     std::string shapes;
     for (const Node* handle : uneven) shapes += shard_shape(*handle, device).to_string();
-    alike[shapes].push_back(device);
+    Function*& maker = by_shapes[shapes];
+    if (maker == nullptr) {
+      maker = &library_.add("variables", [&](Function& f) {
+        for (const Node* handle : handles)
+          f.add_result("handle", make_handle(*handle, device, f.body())->output());
+      });
+    }
+    makers.push_back(maker);
   }
-  if (!segment.handles.empty() && !is_repeated && alike.size() == 1) {
-    return std::vector(target_.num_devices(),
-                       &library_.add("segment", [&](Function& f) { fill(f, segment, 0); }));
-  }
-  Function& body = library_.shared(segment.structure, "segment",
-                                   [&](Function& f) { fill(f, segment, kHandlesAreArguments); });
-  std::vector<Function*> functions(target_.num_devices(), &body);
-  if (segment.handles.empty()) return functions;
-  for (const auto& entry : alike) {
-    const std::vector<int>& devices = entry.second;
-    Function& wrapper = library_.add("variables", [&](Function& f) {
-      std::vector<Value> inputs;
-      for (const Value input : segment.inputs)
-        inputs.push_back(f.add_arg("input", input.type())->output());
-      for (const Node* handle : segment.handles)
-        inputs.push_back(make_handle(*handle, devices[0], f.body())->output());
-      Builder builder(f.body());
-      Node* call = library_.call(builder, body, inputs);
-      for (const Value output : call->outputs()) f.add_result("output", output);
-      if (!segment.effects.empty()) f.add_control_result(call);
-    });
-    for (const int device : devices) functions[device] = &wrapper;
-  }
-  return functions;
+  return makers;
 }
 
 void pass_device_values_into_regions(Function& function) {

@@ -26,15 +26,19 @@ struct Segment {
 };
 
 // Makes the functions of segments. Equal segments, such as a transformer's layers, share one, which
-// gets its variables from a thin function around it. No handle stands at the top level, where each
-// node costs start-up time.
+// takes its variables as arguments. Handles are made in functions too: at the top level each node
+// costs start-up time.
 class SegmentEmitter {
  public:
   SegmentEmitter(const LocalProgram& program, const Target& target, FunctionLibrary& library)
       : program_(program), target_(target), library_(library) {}
 
-  // For each device, the function to call with the segment's inputs.
-  std::vector<Function*> functions_for(const Segment& segment, bool is_repeated);
+  // Whether all devices' shards of the segment's variables have the same shapes.
+  bool has_even_variables(const Segment& segment) const;
+  // The function to call with the segment's inputs, and then its handles if it takes them.
+  Function& function_for(const Segment& segment, bool takes_handles);
+  // For each device, a function that gives these handles.
+  std::vector<Function*> handle_makers(std::span<Node* const> handles);
 
   // The handle of one device's shard.
   Node* make_handle(const Node& handle, int device, Graph& into);
@@ -43,7 +47,8 @@ class SegmentEmitter {
   using Copies = absl::flat_hash_map<Value, Value>;
 
   StaticShape shard_shape(const Node& handle, int device) const;
-  void fill(Function& function, const Segment& segment, int device_of_handles);
+  bool is_even(const Node& handle) const;
+  void fill(Function& function, const Segment& segment, bool takes_handles);
   void copy_nodes(std::span<Node* const> nodes, Graph& into, Copies& copies,
                   absl::flat_hash_map<const Node*, Node*>& made);
   Value copy_of(Value value, Graph& into, Copies& copies);

@@ -5,6 +5,7 @@
 #include "passes/dead_values.h"
 #include "passes/effect_order.h"
 #include "passes/tidy.h"
+#include "passes/variable_references.h"
 
 namespace graphshard {
 namespace {
@@ -81,9 +82,8 @@ class Simplifier {
   }
 
   void name_variable(Node& handle) {
-    constexpr std::string_view kAnonymous = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
     const std::string_view shared_name = handle.attr("shared_name").string();
-    if (shared_name == kAnonymous || handle.has_attr(kVariableAttr)) return;
+    if (shared_name == kAnonymousVariable || handle.has_attr(kVariableAttr)) return;
     std::string name(shared_name.empty() ? handle.name() : shared_name);
     if (const auto container = handle.attr("container").string(); !container.empty()) {
       name = fmt::format("{}/{}", container, name);

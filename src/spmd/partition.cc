@@ -28,6 +28,21 @@ Value get_for_meeting(LocalRegion& region, Value value, const Layout& layout) {
   return region.get(value, layout.normalized(facts.dims, region.partitioning().mesh));
 }
 
+// A value may be resharded or measured before it is known to be needed, so its stand-in must have
+// its shape.
+Value stand_in_for(LocalRegion& branch, Value output, const Layout& layout) {
+  LocalBuilder& b = branch.builder();
+  Symbols& symbols = branch.partitioning().facts.symbols();
+  const Facts& facts = branch.partitioning().facts.of(output);
+  std::vector<Size> sizes;
+  for (int d = 0; d < facts.rank(); ++d) {
+    const std::optional<uint32_t> symbol = symbols.sole_symbol(facts.dims[d]);
+    const bool is_free = symbol && symbols.at(*symbol).tensor == output;
+    sizes.push_back(is_free ? 0 : b.extent(facts.dims[d], layout.at(d)));
+  }
+  return b.op("Fill", {b.vector(sizes), b.constant(encode_reals(output.type(), {}, {}))});
+}
+
 void finish_owner(LocalRegion& outer, Node& owner, Node* local,
                   const std::vector<Layout>& layouts) {
   for (Node* earlier : outer.effects_before(owner)) local->add_control(earlier);
@@ -82,9 +97,13 @@ void lower_choice(LocalRegion& outer, Node& choice) {
     Function& local = *captures.regions[i];
     LocalRegion inner(outer, choice, *branches[i], local, captures);
     lower_region(inner);
-    for (size_t r = 0; r < layouts.size(); ++r) {
-      local.add_result("result",
-                       get_for_meeting(inner, branches[i]->results()[r]->input(0), layouts[r]));
+    for (int r = 0; r < choice.num_outputs(); ++r) {
+      const Value result = branches[i]->results()[r]->input(0);
+      const Facts& facts = all.facts.of(choice.output(r));
+      const bool needs_shape = is_stand_in(*result.node) && facts.rank() > 0 &&
+                               !facts.is_handle() && result.type() != DataType::kVariant;
+      local.add_result("result", needs_shape ? stand_in_for(inner, choice.output(r), layouts[r])
+                                             : get_for_meeting(inner, result, layouts[r]));
     }
     prune(local.body());
   }
