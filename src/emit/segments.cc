@@ -138,11 +138,11 @@ void SegmentEmitter::copy_nodes(std::span<Node* const> nodes, Graph& into, Copie
   }
 }
 
-// Each device runs the loop or the choice by itself, in TensorFlow's functional op.
+// Each device runs the loop or the choice by itself.
 void SegmentEmitter::convert_regions(const Node& owner, Node& made) {
   std::vector<FunctionRef> converted;
   for (Function* region : regions_of(owner)) {
-    const Function& function = library_.add(region->name(), [&](Function& f) {
+    Function& function = library_.add(region->name(), [&](Function& f) {
       Copies copies;
       absl::flat_hash_map<const Node*, Node*> members;
       for (Node* arg : region->args())
@@ -156,8 +156,10 @@ void SegmentEmitter::convert_regions(const Node& owner, Node& made) {
       for (const Node* effect : region->control_results())
         f.add_control_result(members.at(effect->controls()[0]));
     });
+    function.remove_attr("_noinline");
     converted.push_back({function.name()});
   }
+  made.set_attr("_lower_using_switch_merge", attr::boolean(true));
   if (!owner.is(kLoopOp)) return made.set_attr("branches", attr::functions(converted));
   made.set_op("While");
   made.remove_attr("Tin");
