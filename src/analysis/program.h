@@ -1,7 +1,7 @@
 // A model in the form that the partitioner reads. `passes/tidy.h` makes it.
 //
-// Each entry point is a function without calls. Control flow takes two forms, whose functions, the
-// *regions*, belong to one node each:
+// Each entry point is a function with its calls inlined. Control flow takes two forms, whose
+// functions, the *regions*, belong to one node each:
 //   _Loop(go_on, carried..., invariant...)   its body maps all of these to go_on and the carried
 //   Case(index, invariant...)                each branch maps the invariants to the results
 // A variable is named by a VarHandleOp in the region that uses it. Control edges do nothing but

@@ -58,6 +58,7 @@ void ProgramFacts::name_inputs() {
 
 void ProgramFacts::walk() {
   containers_ = std::make_unique<ContainerTable>(program_, symbols_, tree_, doubts_);
+  call_rules_ = std::make_unique<CallRules>(symbols_, *containers_);
   first_error_.reset();
   doubted_loop_ = may_broadcast_ = false;
   for (const Entry& entry : program_.entries) {
@@ -91,7 +92,7 @@ void ProgramFacts::visit(Node& node) {
   std::fill(results.begin(), results.end(), Facts());
   NodeInference inference;
   try {
-    inference = infer_node(node, operands_, results, symbols_, *containers_);
+    inference = call_rules_->infer(node, operands_, results);
   } catch (const Error& error) {
     // A branch or a loop's body that cannot run may simply never be asked to.
     if (!first_error_ && tree_.parent(node.graph()) == nullptr) first_error_ = error;
@@ -203,6 +204,8 @@ Dims ProgramFacts::laid_out_sizes(Value value) const {
 
 bool ProgramFacts::runs_once(const Node& node) const {
   if (has_regions(node) || is_stand_in(node)) return false;
+  if (!rule(node).factors.empty() && rule(node).handles.empty() && !node.is_stateful())
+    return false;
   const OpRow* row = find_op_row(node.op());
   bool once =
       row != nullptr && (row->effect == Effect::kRunsOnce || row->effect == Effect::kDrawsOnce);

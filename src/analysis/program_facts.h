@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "analysis/call_rules.h"
 #include "analysis/container_table.h"
 #include "analysis/program.h"
 #include "graphshard/error.h"
@@ -68,6 +69,7 @@ class ProgramFacts {
   RegionTree tree_;
   Doubts doubts_;
   std::unique_ptr<ContainerTable> containers_;
+  std::unique_ptr<CallRules> call_rules_;
   std::vector<Region> regions_;
   std::vector<Facts> facts_;
   std::vector<Rule> rules_;

@@ -103,16 +103,16 @@ class ShardPipeline {
       relax_variable_shapes(module.graph());
       extract_entries(program_, entries_);
       for (Node* node : module.graph().nodes()) module.graph().remove(node);
-      drop_other_functions(program_);
+      if (passes_.inspects()) drop_other_functions(program_);
     });
     passes_.transform("build-regions", module, [&] {
       for (const Entry& entry : program_.entries) build_regions(*entry.function);
-      drop_other_functions(program_);
+      if (passes_.inspects()) drop_other_functions(program_);
       user_layouts_.mark_tensors(program_, entries_);
     });
     passes_.transform("simplify", module, [&] {
       simplify_program(program_);
-      drop_other_functions(program_);
+      if (passes_.inspects()) drop_other_functions(program_);
     });
   }
 

@@ -144,6 +144,9 @@ std::vector<FunctionRef> AttrValue::functions() const {
   std::vector<FunctionRef> items;
   if (kind() == Kind::kFunction) items.push_back(function());
   if (kind() != Kind::kList) return items;
+  // A list holds one kind of item, and most lists are long ones of shapes.
+  WireReader first(bytes_field(bytes_, field(Kind::kList)));
+  if (!first.next() || first.field() != kListOfFunctions) return items;
   each_item(*this, kListOfFunctions,
             [&](WireReader& in) { items.push_back(decode_function(in.bytes())); });
   return items;

@@ -3,7 +3,6 @@
 #include "ir/builder.h"
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
-#include "ir/traversal.h"
 #include "ir/verifier.h"
 #include "passes/functionalize.h"
 #include "passes/inline.h"
@@ -17,11 +16,11 @@ constexpr int kDeepestNesting = 200;
 
 class RegionBuilder {
  public:
-  explicit RegionBuilder(Module& module) : module_(module) {}
+  explicit RegionBuilder(Function& entry) : module_(entry.module()), cost_(entry.body().nodes()) {}
 
   void modernize(Function& function) {
     if (!modernized_.insert(&function).second) return;
-    for (const Node* node : topological_order(function.body())) verify_node(*node);
+    for (const Node* node : function.body().nodes()) verify_node(*node);
     convert_reference_variables(function.body());
     functionalize(function.body());
   }
@@ -39,14 +38,24 @@ class RegionBuilder {
         pending.push_back(make_loop(node, depth));
       } else if (nests) {
         make_branches(node, depth);
-      } else if (Function* callee = called_function(node)) {
+      } else if (Function* callee = called_function(node);
+                 callee != nullptr && !stays_a_call(node, *callee)) {
         modernize(*callee);
+        inlined_nodes_ += callee->body().size();
+        if (inlined_nodes_ > kMostInlinedNodes) {
+          fail_at(node, "with its calls inlined, the model has more than {} nodes",
+                  kMostInlinedNodes);
+        }
         for (Node* copy : inline_call(node)) pending.push_back(copy);
       }
     }
   }
 
  private:
+  bool stays_a_call(const Node& call, const Function& callee) const {
+    return call.op().ends_with("PartitionedCall") && cost_.is_explosive(callee);
+  }
+
   static std::vector<Value> values_of(const std::vector<Node*>& args) {
     std::vector<Value> values;
     values.reserve(args.size());
@@ -149,6 +158,8 @@ class RegionBuilder {
   }
 
   Module& module_;
+  InliningCost cost_;
+  size_t inlined_nodes_ = 0;
   absl::flat_hash_set<const Function*> modernized_;
 };
 
@@ -156,11 +167,7 @@ class RegionBuilder {
 
 void build_regions(Function& entry) {
   register_loop_op(entry.module());
-  const std::vector<Node*> nodes = entry.body().nodes();
-  if (inlined_size(nodes) > std::max(kMostInlinedNodes, 2 * nodes.size())) {
-    fail("with its calls inlined, the model would have more than {} nodes", kMostInlinedNodes);
-  }
-  RegionBuilder builder(entry.module());
+  RegionBuilder builder(entry);
   builder.modernize(entry);
   builder.build(entry, 0);
 }

@@ -43,8 +43,8 @@ bool EffectOrder::has_effect(const Node& node) const {
                      [&](Function* f) { return has_effects_.at(f); });
 }
 
-void EffectOrder::note_needs(Function& entry) {
-  const std::vector<Node*> order = region_order(entry);
+void EffectOrder::note_needs(Function& entry, const std::vector<Node*>& order) {
+  if (entry.results().size() < 2) return;
   std::vector<uint64_t> needs(entry.body().id_limit());
   uint64_t all = 0;
   for (size_t i = 0; i < entry.results().size(); ++i)
@@ -57,8 +57,7 @@ void EffectOrder::note_needs(Function& entry) {
   }
 }
 
-void EffectOrder::note_and_unlink(Function& region) {
-  const std::vector<Node*> needed = region_order(region);
+void EffectOrder::note_and_unlink(Function& region, const std::vector<Node*>& needed) {
   std::vector<int> waiting(region.body().id_limit(), -1);
   std::deque<Node*> ready;
   std::deque<Node*> ready_effects;

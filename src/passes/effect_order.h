@@ -15,9 +15,9 @@ class EffectOrder {
  public:
   // Notes an order of the region's stateful nodes that its edges allow, reads as early as they can
   // be, and then removes all control edges. The regions inside it must have been noted.
-  void note_and_unlink(Function& region);
+  void note_and_unlink(Function& region, const std::vector<Node*>& needed);
   // Before that, for an entry: notes which results bring which effects about.
-  void note_needs(Function& entry);
+  void note_needs(Function& entry, const std::vector<Node*>& order);
 
   // The noted nodes that must run, whether or not their results are used.
   std::vector<Node*> effects(const Function& region) const;

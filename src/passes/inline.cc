@@ -123,28 +123,41 @@ std::vector<Node*> inline_call(Node& call) {
   return std::move(body.nodes);
 }
 
-size_t inlined_size(std::span<Node* const> nodes) {
-  constexpr size_t kCeiling = size_t{1} << 48;
-  absl::flat_hash_map<const Function*, size_t> sizes;
-  const auto size_of = [&](std::span<Node* const> members) {
-    size_t size = members.size();
-    for (const Node* node : members) {
-      for (const Function* callee : functions_named_by(*node)) {
-        size = std::min(size + sizes[callee], kCeiling);
-      }
-    }
-    return size;
-  };
+InliningCost::InliningCost(std::span<Node* const> nodes) {
   for (Function* function : callees_first(nodes)) {
-    const size_t size = size_of(function->body().nodes());
-    sizes[function] = size;
+    const Size size = measure(function->body().nodes());
+    sizes_[function] = size;
   }
-  return size_of(nodes);
+  total_nodes_ = measure(nodes).inlined;
+}
+
+InliningCost::Size InliningCost::measure(std::span<Node* const> nodes) {
+  constexpr size_t kCeiling = size_t{1} << 48;
+  Size size{nodes.size(), nodes.size()};
+  for (const Node* node : nodes) {
+    for (const Function* callee : functions_named_by(*node)) {
+      Size& inner = sizes_[callee];
+      ++inner.callers;
+      size.inlined = std::min(size.inlined + inner.inlined, kCeiling);
+      size.written = std::max(size.written, nodes.size() + inner.written);
+    }
+  }
+  return size;
+}
+
+bool InliningCost::is_explosive(const Function& function) const {
+  // A layer or a cell that is called in a row, however often, stays well below these.
+  constexpr size_t kLarge = 20'000;
+  constexpr size_t kGrowth = 500;
+  const auto found = sizes_.find(&function);
+  if (found == sizes_.end()) return false;
+  const Size& size = found->second;
+  return size.callers > 1 && size.inlined > kLarge && size.inlined > kGrowth * size.written;
 }
 
 void inline_functions(Module& module, const PassOptions& /*options*/) {
   const std::vector<Node*> top_level = module.graph().nodes();
-  if (inlined_size(top_level) > std::max(kMostInlinedNodes, 2 * top_level.size())) {
+  if (InliningCost(top_level).total_nodes() > std::max(kMostInlinedNodes, 2 * top_level.size())) {
     fail("inlining would make more than {} nodes", kMostInlinedNodes);
   }
   // Callers first: a function that is only ever inlined is then never rewritten itself.

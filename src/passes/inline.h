@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+
 #include <cstddef>
 #include <span>
 #include <string_view>
@@ -28,9 +30,27 @@ std::vector<Node*> inline_call(Node& call);
 // Inlining can grow a graph exponentially in the depth of its calls, so it stops here.
 inline constexpr size_t kMostInlinedNodes = 2'000'000;
 
-// The number of nodes that `nodes` come to with every function that they reach copied for each use.
-// Saturates. Recursion is an error.
-size_t inlined_size(std::span<Node* const> nodes);
+// What inlining would make of some nodes and of all that they reach. Recursion is an error.
+class InliningCost {
+ public:
+  explicit InliningCost(std::span<Node* const> nodes);
+
+  // With every function copied for each use. Saturates.
+  size_t total_nodes() const { return total_nodes_; }
+  // Whether a function is called in several places, and its own calls multiply without measure.
+  bool is_explosive(const Function& function) const;
+
+ private:
+  struct Size {
+    size_t inlined = 0;
+    size_t written = 0;  // Along its longest chain of calls.
+    int callers = 0;
+  };
+  Size measure(std::span<Node* const> nodes);
+
+  absl::flat_hash_map<const Function*, Size> sizes_;
+  size_t total_nodes_;
+};
 
 // The pass: inlines every plain call in every graph, except functions marked `_noinline`.
 void inline_functions(Module& module, const PassOptions& options);

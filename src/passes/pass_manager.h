@@ -40,6 +40,9 @@ class PassManager {
   void time(std::string_view name, const std::function<void()>& step);
   bool verifies() const { return instrumentation_.verify_each; }
 
+  // Whether anything looks at a whole module between the steps.
+  bool inspects() const { return verifies() || !instrumentation_.dump_dir.empty(); }
+
   // Prints the times, if they were asked for.
   void report() const;
 

@@ -56,8 +56,9 @@ class Simplifier {
 
   void run() {
     for (const Entry& entry : program_.entries) {
-      order_.note_needs(*entry.function);
-      forward_identities(*entry.function);
+      const std::vector<Node*> nodes = region_order(*entry.function);
+      order_.note_needs(*entry.function, nodes);
+      forward_identities(*entry.function, nodes);
       name_variables(*entry.function);
       remove_dead_values(*entry.function, [&](const Function& f) { return order_.effects(f); });
     }
@@ -66,13 +67,12 @@ class Simplifier {
   }
 
  private:
-  void forward_identities(Function& region) {
-    // Sources come first, so that each use is rewired once however long a chain is.
-    const std::vector<Node*> nodes = region_order(region);
+  // Sources come first in `nodes`, so that each use is rewired once however long a chain is.
+  void forward_identities(Function& region, const std::vector<Node*>& nodes) {
     for (const Node* node : nodes) {
-      for (Function* inner : regions_of(*node)) forward_identities(*inner);
+      for (Function* inner : regions_of(*node)) forward_identities(*inner, region_order(*inner));
     }
-    order_.note_and_unlink(region);
+    order_.note_and_unlink(region, nodes);
     for (Node* node : nodes) {
       if (has_regions(*node)) forward_unchanged_values(*node);
       if (!only_forwards(*node)) continue;

@@ -22,8 +22,8 @@ inline constexpr int kRunOnly = -1;
 Function* extract_entry(Module& module, std::string_view name, std::span<const Feed> feeds,
                         std::span<const Value> fetches);
 
-// Inlines calls, makes resource variables of reference ones, and turns all control flow into
-// regions. Every node is checked against its op's signature.
+// Inlines calls (see CallRules for those that stay), makes resource variables of reference ones,
+// and turns all control flow into regions. Every node is checked against its op's signature.
 void build_regions(Function& entry);
 
 // Gives side effects one order that their control edges allow, and keeps only the edges that hold
