@@ -32,6 +32,10 @@ struct ShardOptions {
   std::string layouts_file = {};
   // "PATTERN=SPEC"; the last that matches wins.
   std::vector<std::string> layouts = {};
+  // Splits optimizer slots, embedding tables and the update along the batch's axes.
+  bool shard_update = false;
+  // The same, and the weights too: they are gathered where they are used.
+  bool shard_weights = false;
   // Patterns of tensors whose shards the output prints as it runs.
   std::vector<std::string> prints = {};
   EntryOptions entries = {};

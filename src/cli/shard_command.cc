@@ -27,6 +27,10 @@ void define_shard_command(Command& command) {
                    "How to split inputs, variables or tensors: 'l*_w1=_,model'");
   command.option("--layouts", "FILE", options.layouts_file,
                  "A file of such layouts, one to a line");
+  command.flag("--shard-update", options.shard_update,
+               "Splits optimizer slots and the update along the batch's axis");
+  command.flag("--shard-weights", options.shard_weights,
+               "Splits the weights too, and gathers each where it is used");
   command.option("--devices", "cpu|gpu|LIST", options.devices,
                  "The mesh's devices, in row-major order");
   command.repeated("--signature", "KEY", entries.signatures, "A signature to keep; by default all");

@@ -12,6 +12,7 @@
 #include "passes/pass_manager.h"
 #include "passes/reference_variables.h"
 #include "report/summary.h"
+#include "sharding/training_state.h"
 #include "spmd/partition.h"
 
 namespace graphshard {
@@ -47,6 +48,11 @@ void drop_other_functions(Program& program) {
   }
 }
 
+StateSharding state_sharding(const ShardOptions& options) {
+  if (options.shard_weights) return StateSharding::kWeights;
+  return options.shard_update ? StateSharding::kUpdate : StateSharding::kNone;
+}
+
 class ShardPipeline {
  public:
   ShardPipeline(const ModelDestination& destination, const ShardOptions& options)
@@ -65,7 +71,10 @@ class ShardPipeline {
     Replacement replacement;
     passes_.time("infer-shapes", [&] { facts.emplace(program_); });
     passes_.time("propagate", [&] {
-      layouts.emplace(*facts, target_.mesh, user_layouts_.resolve(program_, *facts, entries_));
+      const GivenLayouts given = with_sharded_state(
+          *facts, target_.mesh, user_layouts_.resolve(program_, *facts, entries_),
+          state_sharding(options_));
+      layouts.emplace(*facts, target_.mesh, given);
     });
     if (passes_.verifies()) layouts->verify();
     passes_.convert("partition", *model_.module, [&]() -> Module& {

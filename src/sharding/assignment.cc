@@ -46,8 +46,11 @@ bool AssignmentChooser::merge(int tensor, Draft& draft) const {
 AssignmentChooser::Draft AssignmentChooser::fixed_part() const {
   Draft draft{Assignment(rule_.factors.size())};
   for (int t = 0; t < std::ssize(tensors_); ++t) {
+    if (tensors_[t].is_fixed) merge(t, draft);
+  }
+  // Only now, so that a fused update of a whole weight follows its split slots.
+  for (int t = 0; t < std::ssize(tensors_); ++t) {
     if (!tensors_[t].is_fixed) continue;
-    merge(t, draft);
     for (const int8_t factor : rule_.tensors[t]) {
       if (factor != kWhole) draft.frozen_factors |= uint64_t{1} << factor;
     }

@@ -26,7 +26,8 @@ int element_bytes(DataType type) {
 class Propagation {
  public:
   explicit Propagation(Layouts& layouts)
-      : facts_(layouts.facts_),
+      : layouts_(layouts),
+        facts_(layouts.facts_),
         mesh_(layouts.mesh_),
         slots_(layouts.slots_),
         slot_of_value_(layouts.slot_of_value_) {}
@@ -46,6 +47,7 @@ class Propagation {
     if (given.batch_axis >= 0) split_batches_again(given);
     for (const auto& [variable, layout] : given.variables) give(variable, layout);
     settle();
+    if (!given.spread.axes.empty()) spread_update(given.spread);
   }
 
  private:
@@ -59,6 +61,7 @@ class Propagation {
     bool reduces = false;
     bool is_queued = false;
     bool is_conflict = false;
+    bool is_in_update = false;
   };
 
   uint32_t slot(Value value) const { return slot_of_value_[facts_.number(value)]; }
@@ -108,15 +111,15 @@ class Propagation {
       for (int i = 0; i < std::ssize(region->args()); ++i) {
         const Value operand = owner.input(operand_for_arg(owner, i));
         share(region->args()[i]->output(), slot(i < carried ? owner.output(i) : operand));
-        if (i < carried) tie(operand, owner.output(i));
+        if (i < carried) tie(operand, owner.output(i), false);
       }
       add_region(*region);
       for (int i = 0; i < owner.num_outputs(); ++i)
-        tie(region->results()[i]->input(0), owner.output(i));
+        tie(region->results()[i]->input(0), owner.output(i), carried == 0);
     }
   }
 
-  void tie(Value source, Value target) {
+  void tie(Value source, Value target, bool is_in_update) {
     const Dims& sizes = slots_[slot(target)].sizes;
     if (slot(source) == slot(target) || sizes.size() != slots_[slot(source)].sizes.size()) return;
     Rule& rule = ties_.emplace_back();
@@ -127,6 +130,7 @@ class Propagation {
       rule.factors.push_back({.size = size, .resizes = slots_[slot(source)].sizes != sizes});
     }
     links_.push_back({&rule, static_cast<uint32_t>(link_slots_.size()), 1});
+    links_.back().is_in_update = is_in_update;
     link_slots_.insert(link_slots_.end(), {slot(source), slot(target)});
   }
 
@@ -134,6 +138,7 @@ class Propagation {
     const Rule& rule = facts_.rule(node);
     if (rule.takes_any_layout || facts_.runs_once(node)) return;
     Link link{&rule, static_cast<uint32_t>(link_slots_.size()), node.num_inputs()};
+    link.is_in_update = layouts_.is_in_update(node);
     for (const Value input : node.inputs()) link_slots_.push_back(slot(input));
     for (int i = 0; i < node.num_outputs(); ++i) link_slots_.push_back(slot(node.output(i)));
     for (const Factor& factor : rule.factors) link.reduces |= factor.reduction != Reduction::kNone;
@@ -176,7 +181,7 @@ class Propagation {
   void wake(uint32_t number) {
     for (uint32_t at = first_link_[number]; at < first_link_[number + 1]; ++at) {
       Link& link = links_[slot_links_[at]];
-      if (std::exchange(link.is_queued, true)) continue;
+      if ((is_spreading_ && !link.is_in_update) || std::exchange(link.is_queued, true)) continue;
       link.reduces ? reducing_.push(slot_links_[at]) : passing_.push_back(slot_links_[at]);
     }
   }
@@ -242,6 +247,26 @@ class Propagation {
     if (changed) wake(number);
   }
 
+  void spread_update(const Spread& spread) {
+    is_spreading_ = true;
+    std::vector<bool> was_given;
+    for (Slot& known : slots_) {
+      layouts_.plain_layouts_.push_back(known.layout);
+      was_given.push_back(std::exchange(known.is_given, true));
+    }
+    for (size_t value = 0; value < spread.parts.size(); ++value) {
+      const uint32_t number = slot_of_value_[value];
+      if (spread.parts[value] != Spread::Part::kPlain && !is_container(number))
+        slots_[number].is_given = was_given[number];
+    }
+    for (const auto& [variable, layout] : spread.variables) give(variable, layout);
+    settle();
+    for (const auto& [tensor, layout] : spread.tensors) extend(slot(tensor), layout);
+    settle();
+    for (size_t number = 0; number < slots_.size(); ++number)
+      slots_[number].is_given = was_given[number];
+  }
+
   // A batch that was parsed, looked up or otherwise handled whole is split again where it meets
   // weights: in a product, along the rows of an operand that comes from the inputs.
   void split_batches_again(const GivenLayouts& given) {
@@ -286,6 +311,7 @@ class Propagation {
     }
   }
 
+  Layouts& layouts_;
   ProgramFacts& facts_;
   const Mesh& mesh_;
   std::vector<Slot>& slots_;
@@ -299,11 +325,27 @@ class Propagation {
   std::priority_queue<uint32_t, std::vector<uint32_t>, std::greater<>> reducing_;
   std::priority_queue<std::pair<double, uint32_t>> conflicts_;
   std::vector<LaidOutTensor> tensors_;
+  bool is_spreading_ = false;
 };
 
 Layouts::Layouts(ProgramFacts& facts, const Mesh& mesh, const GivenLayouts& given)
-    : facts_(facts), mesh_(mesh) {
+    : facts_(facts), mesh_(mesh), spread_axes_(given.spread.axes), parts_(given.spread.parts) {
   Propagation(*this).run(given);
+}
+
+bool Layouts::may_split_variable(int variable, int dimension) const {
+  return dimension < kMostDimensions && (slots_[variable].whole_dimensions >> dimension & 1U) == 0;
+}
+
+bool Layouts::is_in_update(Node& node) const {
+  if (parts_.empty()) return false;
+  return node.num_outputs() == 0 || parts_[facts_.number(node.output())] == Spread::Part::kUpdate;
+}
+
+const Layout* Layouts::before_spread(Value value) const {
+  if (plain_layouts_.empty()) return nullptr;
+  const uint32_t number = slot_of_value_[facts_.number(value)];
+  return plain_layouts_[number] == slots_[number].layout ? nullptr : &plain_layouts_[number];
 }
 
 void Layouts::verify() const {

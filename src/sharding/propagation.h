@@ -7,6 +7,22 @@
 
 namespace graphshard {
 
+// Splits the update and its state further, once all other layouts have settled. Work on the batch
+// goes on as if nothing had changed: it gathers what it takes. `training_state.h` makes one.
+struct Spread {
+  enum class Part : uint8_t {
+    kPlain,     // It keeps its layout.
+    kGradient,  // It is made as before, and the update may ask for it in shards.
+    kUpdate,    // It is made by the update.
+  };
+
+  AxisList axes = {};  // Empty if nothing is spread.
+  // Other variables keep their layouts.
+  std::vector<std::pair<int, Layout>> variables = {};
+  std::vector<std::pair<Value, Layout>> tensors = {};
+  std::vector<Part> parts = {};  // By the values' numbers.
+};
+
 // The layouts that are given, by the user or by a search.
 struct GivenLayouts {
   std::vector<std::pair<Value, Layout>> tensors;
@@ -14,6 +30,7 @@ struct GivenLayouts {
   // The axis that splits batches, or -1. Where a batch has passed through ops that ran whole, it is
   // split again.
   int batch_axis = -1;
+  Spread spread = {};
 };
 
 // A layout for every tensor of a program. That of a variable, a list, an entry's input, a loop's
@@ -30,6 +47,14 @@ class Layouts {
   }
   bool is_given(Value value) const { return slots_[slot_of_value_[facts_.number(value)]].is_given; }
   const Layout& of_variable(int variable) const { return slots_[variable].layout; }
+
+  bool may_split_variable(int variable, int dimension) const;
+
+  // Whether the node is part of an update that is spread.
+  bool is_in_update(Node& node) const;
+  // The layout that the value had before the update was spread; null if that changed nothing.
+  const Layout* before_spread(Value value) const;
+  AxisList spread_axes() const { return spread_axes_; }
 
   // Checks that each layout fits its tensor, and that sizes and what must stay whole are whole.
   void verify() const;
@@ -50,6 +75,9 @@ class Layouts {
   const Mesh& mesh_;
   std::vector<Slot> slots_;
   std::vector<uint32_t> slot_of_value_;
+  AxisList spread_axes_;
+  std::vector<Spread::Part> parts_;
+  std::vector<Layout> plain_layouts_;  // By slot; empty if nothing is spread.
 };
 
 // Strings and the like count as this many bytes each.

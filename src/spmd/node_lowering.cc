@@ -2,6 +2,7 @@
 
 #include "ops/description.h"
 #include "spmd/lowerings.h"
+#include "spmd/spread_update.h"
 
 namespace graphshard {
 namespace {
@@ -132,8 +133,7 @@ void NodeLowering::choose() {
   for (int t = 0; t < std::ssize(sizes_); ++t) {
     const Value value = value_of(t);
     const bool is_handle = facts(t).is_handle();
-    const Layout& layout =
-        is_handle || t >= node_.num_inputs() ? all.layouts.of(value) : region_.layout_of(value);
+    const Layout& layout = is_handle ? all.layouts.of(value) : layout_to_go_by(region_, node_, t);
     tensors.push_back({&sizes_[t], &layout, element_bytes(value.type()), is_handle});
     all_whole &= layout.is_whole();
   }

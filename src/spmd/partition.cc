@@ -12,8 +12,10 @@ void lower_region(LocalRegion& region);
 Layout meeting_layout(const Partitioning& all, Value value) {
   const Facts& facts = all.facts.of(value);
   if (facts.is_handle()) return {};
-  Layout layout = all.layouts.of(value);
-  for (auto [d, split] : all.layouts.of(value).cuts()) {
+  const Layout* plain = value.node->is(kLoopOp) ? all.layouts.before_spread(value) : nullptr;
+  const Layout& wanted = plain != nullptr ? *plain : all.layouts.of(value);
+  Layout layout = wanted;
+  for (auto [d, split] : wanted.cuts()) {
     // A unit's symbols may have no value on some of those paths.
     if (all.facts.symbols().divide(facts.dims[d], split.unit).is_unknown())
       layout.set(d, {split.axes});

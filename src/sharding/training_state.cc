@@ -1,0 +1,211 @@
+#include "sharding/training_state.h"
+
+#include <algorithm>
+
+namespace graphshard {
+namespace {
+
+// Splitting less than this saves less than its exchanges cost.
+constexpr int64_t kFewestSpreadElements = 64;
+
+AxisList repeating_axes(const Mesh& mesh, const GivenLayouts& given) {
+  if (given.batch_axis >= 0) return AxisList::of({given.batch_axis});
+  uint32_t axes = 0;
+  for (const auto& [tensor, layout] : given.tensors) axes |= layout.at(0).axes.mask();
+  return axes != 0 ? AxisList::of_mask(axes) : mesh.splitting_axes();
+}
+
+// The first dimension that splits about evenly, as its shards are the cheapest to cut and join;
+// failing that, the one that splits most evenly.
+Layout split_further(const std::vector<int64_t>& shape, const Layout& layout, AxisList axes,
+                     const Mesh& mesh) {
+  constexpr double kEvenEnough = 1.02;
+  Layout best = layout;
+  double least_excess = 0;
+  for (int d = 0; d < std::ssize(shape); ++d) {
+    Split split = layout.at(d);
+    for (int i = 0; i < axes.size(); ++i) split.axes.push_back(axes[i]);
+    const int shards = mesh.num_shards(split.axes);
+    if (shape[d] / split.unit.scale < shards) continue;
+    const double excess = static_cast<double>(split.bound(shape[d], 1, mesh)) * shards /
+                          static_cast<double>(shape[d]);
+    if (least_excess != 0 && excess >= least_excess) continue;
+    least_excess = excess;
+    best = layout;
+    best.set(d, split.normalized(shape[d], mesh));
+    if (excess <= kEvenEnough) break;
+  }
+  return best;
+}
+
+}  // namespace
+
+TrainingState::TrainingState(const ProgramFacts& facts, const Mesh& mesh, const GivenLayouts& given,
+                             const Layouts& plain)
+    : facts_(facts),
+      mesh_(mesh),
+      plain_(plain),
+      axes_(repeating_axes(mesh, given)),
+      flows_(facts.num_values()),
+      roles_(facts.program().variables.size(), VariableRole::kSlot),
+      is_pinned_(roles_.size()) {
+  for (const auto& [variable, layout] : given.variables) is_pinned_[variable] = layout.is_whole();
+  for (const Entry& entry : facts.program().entries) {
+    follow_forwards(*entry.function);
+    follow_backwards(*entry.function);
+  }
+}
+
+bool TrainingState::is_batch_work(Node& node) const {
+  const auto is_split = [&](Value value) {
+    return (plain_.of(value).split_axes() & axes_.mask()) != 0;
+  };
+  for (int i = 0; i < node.num_outputs(); ++i) {
+    if (is_split(node.output(i))) return true;
+  }
+  return std::any_of(node.inputs().begin(), node.inputs().end(), is_split);
+}
+
+// Such as a batch's statistics: splitting them would only add an exchange.
+bool TrainingState::is_needed_whole(Value value) const {
+  return flow(value).comes_from_batch && flow(value).feeds_batch;
+}
+
+bool TrainingState::is_update(Node& node) const {
+  if (has_regions(node) || is_batch_work(node)) return false;
+  for (int i = 0; i < node.num_outputs(); ++i) {
+    if (is_needed_whole(node.output(i))) return false;
+  }
+  return true;
+}
+
+void TrainingState::follow_forwards(Function& region) {
+  for (Node* node : facts_.order(region.body())) {
+    if (is_function_arg(*node) || is_function_result(*node)) continue;
+    for (Function* inner : regions_of(*node)) {
+      for (int i = 0; i < std::ssize(inner->args()); ++i) {
+        const Value arg = inner->args()[i]->output();
+        flow(arg).comes_from_batch = (i < num_carried(*node) && facts_.of(arg).rank() > 0) ||
+                                     flow(node->input(operand_for_arg(*node, i))).comes_from_batch;
+      }
+      follow_forwards(*inner);
+    }
+    const bool from_batch = has_regions(*node) || is_batch_work(*node) ||
+                            std::any_of(node->inputs().begin(), node->inputs().end(),
+                                        [&](Value input) { return flow(input).comes_from_batch; });
+    for (int i = 0; i < node->num_outputs(); ++i) {
+      flow(node->output(i)).comes_from_batch =
+          from_batch && !facts_.of(node->output(i)).has_contents;
+    }
+  }
+}
+
+// The tensors that a loop carries on keep their plain layouts, so they count as batch work.
+void TrainingState::follow_into_regions(Node& owner) {
+  for (Function* inner : regions_of(owner)) {
+    for (int i = 0; i < owner.num_outputs(); ++i) {
+      const bool feeds = owner.is(kLoopOp) ? !inner->args()[i]->uses().empty() &&
+                                                 facts_.of(owner.output(i)).rank() > 0
+                                           : flow(owner.output(i)).feeds_batch;
+      flow(inner->results()[i]->input(0)).feeds_batch |= feeds;
+    }
+    follow_backwards(*inner);
+    for (int i = 0; i < std::ssize(inner->args()); ++i) {
+      flow(owner.input(operand_for_arg(owner, i))).feeds_batch |=
+          flow(inner->args()[i]->output()).feeds_batch;
+    }
+  }
+}
+
+void TrainingState::note_use(Value handle, const Node& user) {
+  const int variable = facts_.of(handle).container;
+  if (!facts_.containers().is_variable(variable)) return;
+  if (!user.is("ResourceGather")) {
+    roles_[variable] = VariableRole::kWeight;
+  } else if (roles_[variable] == VariableRole::kSlot) {
+    roles_[variable] = VariableRole::kTable;
+  }
+}
+
+void TrainingState::follow_backwards(Function& region) {
+  const std::vector<Node*>& order = facts_.order(region.body());
+  for (auto at = order.rbegin(); at != order.rend(); ++at) {
+    Node& node = **at;
+    if (has_regions(node)) follow_into_regions(node);
+    if (has_regions(node) || is_function_result(node) || node.num_outputs() == 0) continue;
+    // Asking for a tensor's sizes needs none of its elements.
+    if (facts_.of(node.output()).has_contents) continue;
+    bool feeds = is_batch_work(node);
+    for (int i = 0; i < node.num_outputs(); ++i) feeds |= flow(node.output(i)).feeds_batch;
+    if (!feeds) continue;
+    for (const Value input : node.inputs()) {
+      flow(input).feeds_batch = true;
+      if (facts_.of(input).is_handle()) note_use(input, node);
+    }
+  }
+}
+
+Layout TrainingState::spread_layout(int variable) const {
+  const Layout& layout = plain_.of_variable(variable);
+  const StaticShape shape = facts_.containers().element(variable).static_shape();
+  if (is_pinned_[variable] || facts_.containers().stays_whole(variable) ||
+      shape.num_elements() < kFewestSpreadElements || (layout.split_axes() & axes_.mask()) != 0)
+    return layout;
+  std::vector<int64_t> sizes = *shape.dims;
+  for (int d = 0; d < std::ssize(sizes); ++d) {
+    if (!plain_.may_split_variable(variable, d)) sizes[d] = 0;
+  }
+  return split_further(sizes, layout, axes_, mesh_);
+}
+
+// A weight that stays whole has its change worked out in shards, whether or not it has slots.
+void TrainingState::add_weight_changes(const Node& write, Spread& spread) const {
+  if (write.num_inputs() < 2 || !write.input(0).node->has_attr(kVariableAttr)) return;
+  const int variable = facts_.of(write.input(0)).container;
+  if (variable == Facts::kNoContainer || roles_[variable] != VariableRole::kWeight) return;
+  const Dims sizes = facts_.laid_out_sizes(write.input(0));
+  for (const Value change : write.inputs().subspan(1)) {
+    if (sizes.size() > 1 && flow(change).comes_from_batch && facts_.of(change).dims == sizes)
+      spread.tensors.emplace_back(change, spread_layout(variable));
+  }
+}
+
+void TrainingState::add_region(Function& region, StateSharding sharding, Spread& spread) const {
+  for (Node* node : facts_.order(region.body())) {
+    for (Function* inner : regions_of(*node)) add_region(*inner, sharding, spread);
+    if (is_function_arg(*node) || is_function_result(*node)) continue;
+    const bool updates = is_update(*node);
+    if (updates && node->num_outputs() == 0 && sharding == StateSharding::kUpdate)
+      add_weight_changes(*node, spread);
+    for (int i = 0; i < node->num_outputs(); ++i) {
+      spread.parts[facts_.number(node->output(i))] = updates ? Spread::Part::kUpdate
+                                                     : is_needed_whole(node->output(i))
+                                                         ? Spread::Part::kPlain
+                                                         : Spread::Part::kGradient;
+    }
+  }
+}
+
+Spread TrainingState::spread(StateSharding sharding) const {
+  Spread spread;
+  if (sharding == StateSharding::kNone || axes_.empty()) return spread;
+  spread.axes = axes_;
+  spread.parts.resize(facts_.num_values(), Spread::Part::kPlain);
+  for (int variable = 0; variable < std::ssize(roles_); ++variable) {
+    if (roles_[variable] == VariableRole::kWeight && sharding == StateSharding::kUpdate) continue;
+    spread.variables.emplace_back(variable, spread_layout(variable));
+  }
+  for (const Entry& entry : facts_.program().entries) add_region(*entry.function, sharding, spread);
+  return spread;
+}
+
+GivenLayouts with_sharded_state(ProgramFacts& facts, const Mesh& mesh, GivenLayouts given,
+                                StateSharding sharding) {
+  given.spread = {};
+  if (sharding == StateSharding::kNone) return given;
+  const Layouts plain(facts, mesh, given);
+  given.spread = TrainingState(facts, mesh, given, plain).spread(sharding);
+  return given;
+}
+
+}  // namespace graphshard

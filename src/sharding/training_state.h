@@ -1,0 +1,67 @@
+// Data parallelism repeats some work on every device: all that touches no tensor which the batch's
+// axes split. That work is the *update*, whatever optimizer wrote it, and it can be split too.
+#pragma once
+
+#include <vector>
+
+#include "sharding/propagation.h"
+
+namespace graphshard {
+
+enum class VariableRole : uint8_t {
+  kSlot,    // Only the update uses it: a moment, an accumulator, an average.
+  kWeight,  // Work on the batch needs all of it.
+  kTable,   // Work on the batch only looks up rows.
+};
+
+// What --shard-update and --shard-weights split: slots and tables, or weights as well.
+enum class StateSharding : uint8_t { kNone, kUpdate, kWeights };
+
+// Finds weights, slots and the update by dataflow.
+class TrainingState {
+ public:
+  // `plain` are the layouts that follow from `given`, which must have no `spread`.
+  TrainingState(const ProgramFacts& facts, const Mesh& mesh, const GivenLayouts& given,
+                const Layouts& plain);
+
+  // The axes along which the update is repeated.
+  AxisList axes() const { return axes_; }
+  VariableRole role(int variable) const { return roles_[variable]; }
+  bool is_update(Node& node) const;
+  // The variable's plain layout, split along `axes()` too; unchanged if it cannot or need not be.
+  Layout spread_layout(int variable) const;
+
+  // For `GivenLayouts::spread`.
+  Spread spread(StateSharding sharding) const;
+
+ private:
+  struct Flow {
+    bool comes_from_batch = false;
+    bool feeds_batch = false;
+  };
+
+  Flow& flow(Value value) { return flows_[facts_.number(value)]; }
+  const Flow& flow(Value value) const { return flows_[facts_.number(value)]; }
+  bool is_batch_work(Node& node) const;
+  bool is_needed_whole(Value value) const;
+  void follow_forwards(Function& region);
+  void follow_backwards(Function& region);
+  void follow_into_regions(Node& owner);
+  void note_use(Value handle, const Node& user);
+  void add_region(Function& region, StateSharding sharding, Spread& spread) const;
+  void add_weight_changes(const Node& write, Spread& spread) const;
+
+  const ProgramFacts& facts_;
+  const Mesh& mesh_;
+  const Layouts& plain_;
+  AxisList axes_;
+  std::vector<Flow> flows_;
+  std::vector<VariableRole> roles_;
+  std::vector<bool> is_pinned_;
+};
+
+// `given`, with the state spread. This propagates layouts once, to see what they leave repeated.
+GivenLayouts with_sharded_state(ProgramFacts& facts, const Mesh& mesh, GivenLayouts given,
+                                StateSharding sharding);
+
+}  // namespace graphshard

@@ -1,0 +1,18 @@
+// Where a spread update meets the work on the batch: gradients are scattered and weights gathered.
+#pragma once
+
+#include "spmd/local_region.h"
+
+namespace graphshard {
+
+// On an exchange of weights or gradients. They go in buckets, so that few are whole at any time.
+inline constexpr std::string_view kPacedAttr = "_paced";
+
+// The layout that an operand or result, numbered as in a Rule, is taken to have when the node's
+// assignment is chosen.
+const Layout& layout_to_go_by(const LocalRegion& region, Node& node, int tensor);
+
+// `made` is `value` in another layout.
+void mark_if_paced(const Layouts& layouts, Value value, Value made);
+
+}  // namespace graphshard
