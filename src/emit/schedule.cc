@@ -4,6 +4,8 @@
 #include <map>
 #include <tuple>
 
+#include "emit/pacing.h"
+
 namespace graphshard {
 namespace {
 
@@ -15,25 +17,26 @@ void each_source(const Node& node, Visit visit) {
   for (const Node* control : node.controls()) visit(*control);
 }
 
-// A round is a segment, then exchanges, then joint nodes.
 class Scheduler {
  public:
-  explicit Scheduler(Function& function) : function_(function), slots_(function.body().id_limit()) {
+  explicit Scheduler(Function& function)
+      : function_(function),
+        paced_rounds_(pace_exchanges(function)),
+        slots_(function.body().id_limit()) {
     for (Node* node : region_order(function)) {
-      if (is_function_arg(*node) || is_function_result(*node) || is_remade(*node)) continue;
+      if (!is_in_a_step(*node)) continue;
       order_.push_back(node);
-      const bool is_joint =
-          node->has_attr(kOnceAttr) || (has_regions(*node) && spans_devices(*node));
-      slots_[node->id()] = {true, is_joint             ? Kind::kJoint
-                                  : is_exchange(*node) ? Kind::kExchange
-                                                       : Kind::kSegment};
+      slots_[node->id()] = {true, step_kind(*node),
+                            paced_rounds_.empty() ? 0 : paced_rounds_[node->id()]};
     }
   }
 
   std::vector<Step> run() {
     place_early();
-    delay_exchanges();
-    place_early();
+    if (paced_rounds_.empty()) {
+      delay_exchanges();
+      place_early();
+    }
     delay_independent_work();
     note_who_needs_what();
     return steps();
@@ -50,9 +53,8 @@ class Scheduler {
 
   Slot& slot(const Node& node) { return slots_[node.id()]; }
 
-  // How many rounds must lie between a node and one that it needs.
   static int gap(const Slot& source, const Slot& user) {
-    return source.kind != Kind::kSegment && user.kind != Kind::kJoint ? 1 : 0;
+    return rounds_between(source.kind, user.kind);
   }
 
   void place_early() {
@@ -135,6 +137,7 @@ class Scheduler {
   }
 
   Function& function_;
+  std::vector<int> paced_rounds_;
   std::vector<Node*> order_;
   std::vector<Slot> slots_;
 };
@@ -159,6 +162,15 @@ bool is_remade(const Node& node) {
   if (!node.inputs().empty() || !node.controls().empty() || node.has_attr(kOnceAttr)) return false;
   return node.is("VarHandleOp") || node.is(kShardIndexOp) ||
          (node.is("Const") && node.attr("value").bytes().size() <= kLargestRemadeConstant);
+}
+
+bool is_in_a_step(const Node& node) {
+  return !is_function_arg(node) && !is_function_result(node) && !is_remade(node);
+}
+
+Step::Kind step_kind(const Node& node) {
+  if (node.has_attr(kOnceAttr) || (has_regions(node) && spans_devices(node))) return Kind::kJoint;
+  return is_exchange(node) ? Kind::kExchange : Kind::kSegment;
 }
 
 std::vector<Step> schedule(Function& function) { return Scheduler(function).run(); }

@@ -24,8 +24,18 @@ struct Step {
   std::vector<Node*> nodes;
 };
 
+// All but arguments, results and nodes that are remade.
+bool is_in_a_step(const Node& node);
+Step::Kind step_kind(const Node& node);
+// A round is a segment, then exchanges, then joint nodes. So many rounds must lie between a node
+// and one that needs it.
+inline int rounds_between(Step::Kind source, Step::Kind user) {
+  return source != Step::Kind::kSegment && user != Step::Kind::kJoint ? 1 : 0;
+}
+
 // Exchanges wait as long as they can without making more rounds, which fuses the gradients' sums;
-// so does work that depends on no exchange, which keeps it with the layer that needs it.
+// so does work that depends on no exchange, which keeps it with the layer that needs it. A function
+// with a spread update goes by `pace_exchanges` instead.
 std::vector<Step> schedule(Function& function);
 
 }  // namespace graphshard

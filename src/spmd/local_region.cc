@@ -84,7 +84,7 @@ Value LocalRegion::get(Value value, const Layout& layout) {
   const double bytes =
       shard_bytes(facts.dims, value.type(), {}, mesh, partitioning_.facts.symbols());
   const Value made = reshard(builder_, source, facts.dims, layout, bytes);
-  mark_if_paced(partitioning_.layouts, value, made);
+  mark_if_paced(partitioning_, value, made);
   shards.push_back({made, layout});
   return made;
 }
