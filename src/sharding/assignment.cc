@@ -69,8 +69,10 @@ std::optional<Assignment> AssignmentChooser::agreed() const {
 Assignment AssignmentChooser::cheapest() const {
   Draft fitting = fixed_part();
   bool operands_fit = true;
+  // The gradient of a split table can be far larger than the rows that it is made of.
+  const bool result_counts = rule_.lowering == "unsorted_segments";
   for (int t = 0; t < std::ssize(tensors_); ++t)
-    operands_fit &= merge(t, fitting) || t >= num_operands_;
+    operands_fit &= merge(t, fitting) || (t >= num_operands_ && !result_counts);
   if (operands_fit) return fitting.splits;
 
   // Each tensor in turn has its way, and the others, largest first, get what is left.

@@ -1,5 +1,7 @@
 #include "sharding/training_state.h"
 
+#include <absl/container/flat_hash_set.h>
+
 #include <algorithm>
 
 namespace graphshard {
@@ -7,6 +9,7 @@ namespace {
 
 // Splitting less than this saves less than its exchanges cost.
 constexpr int64_t kFewestSpreadElements = 64;
+constexpr int64_t kFewestTableRows = 4096;
 
 AxisList repeating_axes(const Mesh& mesh, const GivenLayouts& given) {
   if (given.batch_axis >= 0) return AxisList::of({given.batch_axis});
@@ -53,6 +56,9 @@ TrainingState::TrainingState(const ProgramFacts& facts, const Mesh& mesh, const 
   for (const Entry& entry : facts.program().entries) {
     follow_forwards(*entry.function);
     follow_backwards(*entry.function);
+  }
+  for (const int variable : loop_slots_) {
+    if (roles_[variable] == VariableRole::kWeight) roles_[variable] = VariableRole::kSlot;
   }
 }
 
@@ -117,30 +123,51 @@ void TrainingState::follow_into_regions(Node& owner) {
   }
 }
 
-void TrainingState::note_use(Value handle, const Node& user) {
-  const int variable = facts_.of(handle).container;
-  if (!facts_.containers().is_variable(variable)) return;
-  if (!user.is("ResourceGather")) {
-    roles_[variable] = VariableRole::kWeight;
-  } else if (roles_[variable] == VariableRole::kSlot) {
-    roles_[variable] = VariableRole::kTable;
+// What a training loop only updates, such as an average of the weights, is a slot even if it is a
+// weight elsewhere. It is then gathered there, and not in each iteration.
+void TrainingState::follow_loop(Node& loop) {
+  const std::ptrdiff_t first_use = std::ssize(uses_);
+  const size_t first_write = writes_.size();
+  follow_into_regions(loop);
+  const absl::flat_hash_set<int> used(uses_.begin() + first_use, uses_.end());
+  for (size_t i = first_write; i < writes_.size() && !used.empty(); ++i) {
+    if (!used.contains(writes_[i])) loop_slots_.push_back(writes_[i]);
   }
+}
+
+bool TrainingState::looks_up_table(const Node& node) const {
+  if (!node.is("GatherV2") || !node.input(0).node->is("ReadVariableOp")) return false;
+  const Facts& table = facts_.of(node.input(0));
+  return table.rank() > 0 && table.dims[0].is_static() && table.dims[0].scale >= kFewestTableRows &&
+         facts_.of(node.input(2)).constant() == std::vector<int64_t>{0};
+}
+
+void TrainingState::note_use(Value handle, VariableRole role) {
+  const int variable = facts_.of(handle).container;
+  if (variable == Facts::kNoContainer || !facts_.containers().is_variable(variable)) return;
+  uses_.push_back(variable);
+  if (roles_[variable] != VariableRole::kWeight) roles_[variable] = role;
 }
 
 void TrainingState::follow_backwards(Function& region) {
   const std::vector<Node*>& order = facts_.order(region.body());
   for (auto at = order.rbegin(); at != order.rend(); ++at) {
     Node& node = **at;
-    if (has_regions(node)) follow_into_regions(node);
+    if (has_regions(node)) node.is(kLoopOp) ? follow_loop(node) : follow_into_regions(node);
+    if (node.num_outputs() == 0 && node.num_inputs() > 1 &&
+        node.input(0).node->has_attr(kVariableAttr))
+      writes_.push_back(static_cast<int>(node.input(0).node->attr(kVariableAttr).integer()));
     if (has_regions(node) || is_function_result(node) || node.num_outputs() == 0) continue;
     // Asking for a tensor's sizes needs none of its elements.
     if (facts_.of(node.output()).has_contents) continue;
     bool feeds = is_batch_work(node);
     for (int i = 0; i < node.num_outputs(); ++i) feeds |= flow(node.output(i)).feeds_batch;
     if (!feeds) continue;
-    for (const Value input : node.inputs()) {
+    const bool looks_up = looks_up_table(node);
+    if (looks_up) note_use(node.input(0).node->input(0), VariableRole::kTable);
+    for (const Value input : node.inputs().subspan(looks_up ? 1 : 0)) {
       flow(input).feeds_batch = true;
-      if (facts_.of(input).is_handle()) note_use(input, node);
+      note_use(input, node.is("ResourceGather") ? VariableRole::kTable : VariableRole::kWeight);
     }
   }
 }

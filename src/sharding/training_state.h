@@ -47,7 +47,9 @@ class TrainingState {
   void follow_forwards(Function& region);
   void follow_backwards(Function& region);
   void follow_into_regions(Node& owner);
-  void note_use(Value handle, const Node& user);
+  void follow_loop(Node& loop);
+  void note_use(Value handle, VariableRole role);
+  bool looks_up_table(const Node& node) const;
   void add_region(Function& region, StateSharding sharding, Spread& spread) const;
   void add_weight_changes(const Node& write, Spread& spread) const;
 
@@ -58,6 +60,10 @@ class TrainingState {
   std::vector<Flow> flows_;
   std::vector<VariableRole> roles_;
   std::vector<bool> is_pinned_;
+  // The variables that work on the batch uses, and those that the update writes, as they are met.
+  std::vector<int> uses_;
+  std::vector<int> writes_;
+  std::vector<int> loop_slots_;
 };
 
 // `given`, with the state spread. This propagates layouts once, to see what they leave repeated.

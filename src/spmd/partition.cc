@@ -1,6 +1,7 @@
 #include "spmd/partition.h"
 
 #include "ir/traversal.h"
+#include "spmd/loop_exchanges.h"
 #include "spmd/node_lowering.h"
 
 namespace graphshard {
@@ -54,6 +55,16 @@ void finish_owner(LocalRegion& outer, Node& owner, Node* local,
     outer.define(owner.output(i), {local->output(i), layouts[i]});
 }
 
+// Only the last of the values that no iteration reads matters, so its sum can wait for the end.
+Layout carried_layout(const LocalRegion& body, int index) {
+  Node& arg = *body.global().args()[index];
+  const Layout& layout = body.layout_of(arg.output());
+  const Layout& next = body.layout_of(body.global().results()[index]->input(0));
+  const bool can_wait = arg.uses().empty() && body.partitioning().facts.of(arg.output()).has_rank &&
+                        next.reduction() == Reduction::kAdd && next.cuts() == layout.cuts();
+  return can_wait ? next : layout;
+}
+
 void lower_loop(LocalRegion& outer, Node& loop) {
   const Partitioning& all = outer.partitioning();
   Function& body = *regions_of(loop)[0];
@@ -69,7 +80,7 @@ void lower_loop(LocalRegion& outer, Node& loop) {
   std::vector<Value> operands;
   outer.builder().work_for(loop);
   for (int i = 0; i < loop.num_outputs(); ++i) {
-    layouts.push_back(inner.layout_of(body.args()[i]->output()));
+    layouts.push_back(carried_layout(inner, i));
     local->add_result("next", get_for_meeting(inner, body.results()[i]->input(0), layouts[i]));
     operands.push_back(get_for_meeting(outer, loop.input(i), layouts[i]));
   }
@@ -189,6 +200,7 @@ LocalProgram partition(ProgramFacts& facts, const Layouts& layouts, const Mesh& 
   all.shards.resize(facts.num_values());
   for (const Entry& entry : program.entries)
     local.entries.push_back({entry.key, lower_entry(all, *entry.function)});
+  move_exchanges_out_of_loops(local, mesh);
   return local;
 }
 

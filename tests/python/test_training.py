@@ -1,0 +1,314 @@
+"""--shard-update, --shard-weights, loops and tables: each trains beside its original."""
+
+import dataclasses
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from tensorflow.core.protobuf import saved_model_pb2
+
+UPDATE, WEIGHTS = "--shard-update", "--shard-weights"
+ROWS = 5003
+rng = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return (rng.standard_normal(shape) / math.sqrt(shape[0])).astype("f4")
+
+
+X = floats(10, 12) * 3
+IDS = np.array([7, ROWS - 1, 7, 0, 2500, 7, 4000, 1251, 1250, 3], "i4")
+
+
+class Net(tf.Module):
+    def __init__(self, sizes=(12, 22, 9)):
+        shapes = list(zip(sizes, sizes[1:], strict=False))
+        self.w = [tf.Variable(floats(*s), name=f"w{i}") for i, s in enumerate(shapes)]
+        self.m = [tf.Variable(tf.zeros(s), name=f"m{i}") for i, s in enumerate(shapes)]
+
+    def loss(self, x, weights=None):
+        for w in weights or self.w:
+            x = tf.tanh(x @ w)
+        return tf.reduce_mean(tf.square(x - 0.5))
+
+    def gradients(self, x):
+        with tf.GradientTape() as tape:
+            loss = self.loss(x)
+        return loss, tape.gradient(loss, self.w)
+
+    def apply(self, gradients):
+        for w, m, g in zip(self.w, self.m, gradients, strict=True):
+            w.assign_sub(0.5 * m.assign(0.9 * m + g))
+
+    def step(self, x):
+        loss, gradients = self.gradients(x)
+        self.apply(gradients)
+        return loss
+
+
+@dataclasses.dataclass
+class Sharded:
+    summary: dict
+    graph: tf.compat.v1.GraphDef
+    path: str
+
+    def layout(self, name):
+        (found,) = [v["layout"] for v in self.summary["variables"] if v["name"] == name]
+        return found
+
+    def sent(self, kind):
+        """The bytes that a device gives to the step's exchanges of this kind."""
+        return sum(
+            e["bytes"]
+            for e in self.summary["exchanges"]
+            if e["signature"] == "step" and e["kind"] == kind
+        )
+
+    def exchanges_in_loops(self):
+        return {
+            match[1]
+            for function in self.graph.library.function
+            for node in function.node_def
+            if (match := re.match(r"body/(All\w+|ReduceScatter)", node.name))
+        }
+
+    def largest_tensor(self, x):
+        v1 = tf.compat.v1
+        with v1.Session(graph=tf.Graph(), config=v1.ConfigProto(device_count={"CPU": 8})) as s:
+            step, trace = v1.saved_model.load(s, ["serve"], self.path), v1.RunMetadata()
+            step = step.signature_def["step"]
+            feed = {step.inputs["x"].name: x}
+            s.run(step.outputs["y"].name, feed, v1.RunOptions(trace_level="FULL_TRACE"), trace)
+        return max(
+            math.prod(d.size for d in output.tensor_description.shape.dim)
+            for device in trace.step_stats.dev_stats
+            for node in device.node_stats
+            for output in node.output
+        )
+
+
+@pytest.fixture
+def train(graphshard, tmp_path):
+    """Shards a step, takes three of each, and compares the results and all variables."""
+
+    def run(module, step, *flags, x=X, mesh="4", others=None):
+        spec = tf.TensorSpec((None, *x.shape[1:]), x.dtype, "x")
+
+        def signature(function):
+            traced = tf.function(lambda x: {"y": function(x)}, autograph=False)
+            return traced.get_concrete_function(spec)
+
+        signatures = {key: signature(f) for key, f in {"step": step, **(others or {})}.items()}
+        state = tf.function(lambda: {f"v{i}": v.value() for i, v in enumerate(module.variables)})
+        whole, split = str(tmp_path / "whole"), str(tmp_path / "split")
+        tf.saved_model.save(module, whole, {**signatures, "state": state.get_concrete_function()})
+        done = graphshard("shard", whole, "-o", split, "--mesh", mesh, *flags, "--json")
+        loaded = tf.saved_model.load(split)
+        for rows in (len(x), 3, len(x)):
+            for key, original in signatures.items():
+                batch = tf.constant(x[:rows])
+                got = loaded.signatures[key](x=batch)["y"]
+                np.testing.assert_allclose(got, original(batch)["y"], rtol=1e-3, atol=1e-5)
+        got = loaded.signatures["state"]()
+        for key, want in state().items():
+            np.testing.assert_allclose(got[key], want, rtol=1e-3, atol=1e-5, err_msg=key)
+        model = saved_model_pb2.SavedModel.FromString(
+            (tmp_path / "split/saved_model.pb").read_bytes()
+        )
+        return Sharded(json.loads(done.stdout), model.meta_graphs[0].graph_def, split)
+
+    return run
+
+
+def global_norm(net, gradients):
+    net.apply(tf.clip_by_global_norm(gradients, 0.05)[0])
+
+
+def layer_norms(net, gradients):
+    net.apply([0.1 * g * tf.norm(w) / tf.norm(g) for w, g in zip(net.w, gradients, strict=True)])
+
+
+def if_finite(net, gradients):
+    is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(g)) for g in gradients])
+    tf.cond(is_finite, lambda: net.apply([g / 2 for g in gradients]), lambda: None)
+
+
+def every_other_step(net, gradients):
+    def apply():
+        for w, m in zip(net.w, net.m, strict=True):
+            w.assign_sub(m)
+            m.assign(tf.zeros_like(m))
+
+    for m, g in zip(net.m, gradients, strict=True):
+        m.assign_add(g)
+    tf.cond(net.steps.assign_add(1) % 2 == 0, apply, lambda: None)
+
+
+def fused(net, gradients):
+    for w, m, g in zip(net.w, net.m, gradients, strict=True):
+        tf.raw_ops.ResourceApplyMomentum(var=w.handle, accum=m.handle, lr=0.5, grad=g, momentum=0.9)
+
+
+@pytest.mark.parametrize("flag", [UPDATE, WEIGHTS])
+@pytest.mark.parametrize("update", [global_norm, layer_norms, if_finite, every_other_step, fused])
+def test_the_update_runs_on_shards(train, update, flag):
+    net = Net()
+    net.steps = tf.Variable(0, dtype=tf.int64)
+
+    def step(x):
+        loss, gradients = net.gradients(x)
+        update(net, gradients)
+        return loss
+
+    sharded = train(net, step, flag)
+    assert sharded.layout("m0") == sharded.layout("m1") == "data"
+    assert sharded.layout("w0") == ("data" if flag == WEIGHTS else "_")
+    assert sharded.sent("reduce-scatter") == 4 * (12 * 22 + 22 * 9)
+    assert sharded.sent("all-reduce") < 64
+    assert sharded.sent("all-gather") <= 12 * 22 + 22 * 9
+
+
+def test_it_combines_with_tensor_parallelism_and_leaves_whole_what_is_asked(train):
+    net = Net((12, 22, 9, 8))
+    layouts = ["--layout", "w0=_,model", "--layout", "w1=model", "--layout", "w2=_"]
+    sharded = train(net, net.step, WEIGHTS, *layouts, mesh="data=2,model=2")
+    assert [sharded.layout(name) for name in ("w0", "m0", "w2")] == ["data,model"] * 2 + ["_"]
+    assert "data" in sharded.layout("w1")
+
+
+def test_weights_are_gathered_in_order_and_again_for_the_backward_pass(train):
+    net = Net((12, *[384] * 7))
+    sharded = train(net, net.step, WEIGHTS, mesh="2")
+    nodes = {node.name: node for node in sharded.graph.node}
+    gathers_before = {}
+
+    def count(name):
+        name = name.lstrip("^").split(":")[0]
+        if name not in gathers_before:
+            is_gather = "step/AllGather" in name and bool(nodes[name].input)
+            gathers_before[name] = is_gather + max(map(count, nodes[name].input), default=0)
+        return gathers_before[name]
+
+    # Two buckets are under way at a time, so half of the gathers stand in one chain.
+    assert max(map(count, nodes)) >= 5
+    once = sum(w.numpy().nbytes for w in net.w) / 2
+    assert 1.5 * once < sharded.sent("all-gather") < 2 * once
+
+
+def repeated(step, times=3):
+    return lambda x: tf.while_loop(
+        lambda i, _: i < times, lambda i, _: (i + 1, step(x * tf.cast(i + 1, x.dtype))), (0, 0.0)
+    )[1]
+
+
+def test_a_training_loop_exchanges_only_gradients_and_new_weights(train):
+    net = Net()
+    net.average = tf.Variable(tf.zeros((12, 22)), name="average")
+    net.losses = tf.Variable(0.0)
+
+    def step(x):
+        loss = net.step(x)
+        net.average.assign(0.5 * (net.average + net.w[0]))
+        net.losses.assign_add(net.loss(x), read_value=False)
+        return loss
+
+    evaluate = {"evaluate": lambda x: net.loss(x, [net.average, net.w[1]])}
+    sharded = train(net, repeated(step), UPDATE, others=evaluate)
+    assert sharded.layout("average") == "data"
+    assert sharded.exchanges_in_loops() == {"ReduceScatter", "AllGather"}
+    assert sharded.sent("all-gather") == 12 * 22 + 22 * 9
+
+
+@pytest.mark.parametrize("times", [0, 3])
+def test_accumulating_gradients_in_a_loop_needs_no_exchange(train, times):
+    net = Net()
+
+    def accumulate(x):
+        loss, gradients = net.gradients(x)
+        for m, g in zip(net.m, gradients, strict=True):
+            m.assign_add(g)
+        return loss
+
+    def step(x):
+        loss = repeated(accumulate, times)(x)
+        for w, m in zip(net.w, net.m, strict=True):
+            w.assign_sub(m)
+        return loss
+
+    assert not train(net, step).exchanges_in_loops()
+
+
+def test_weights_that_a_loop_does_not_change_are_gathered_before_it(train):
+    net = Net()
+
+    def step(x):
+        net.w[0].assign(net.w[0] * 0.9)
+        loss = repeated(net.loss)(x)
+        net.w[1].assign(net.w[1] * 0.9)
+        return loss
+
+    sharded = train(net, step, WEIGHTS)
+    assert sharded.layout("w0") == "data"
+    assert not sharded.exchanges_in_loops()
+
+
+def test_a_loop_that_an_assertion_ends_keeps_its_earlier_updates(graphshard, tmp_path):
+    module = tf.Module()
+    module.total = tf.Variable(0.0)
+
+    @tf.function(input_signature=[tf.TensorSpec((8,), name="x"), tf.TensorSpec((), tf.int32, "n")])
+    def add(x, n):
+        for i in tf.range(n):
+            tf.debugging.Assert(i < 3, [i])
+            module.total.assign_add(tf.reduce_sum(x * tf.cast(i + 1, x.dtype)), read_value=False)
+        return module.total.value()
+
+    tf.saved_model.save(module, str(tmp_path / "whole"), add)
+    graphshard("shard", tmp_path / "whole", "-o", tmp_path / "split", "--mesh", "2")
+    loaded = tf.saved_model.load(str(tmp_path / "split"))
+    call = loaded.signatures["serving_default"]
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        call(x=tf.ones(8), n=tf.constant(9))
+    assert call(x=tf.ones(8), n=tf.constant(0))["output_0"] >= 8 * (1 + 2)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "flags"),
+    [
+        ("legacy", [UPDATE]),
+        ("legacy", ["--layout", "table=_,data"]),
+        ("keras", [WEIGHTS]),
+        ("dense", [UPDATE]),
+        ("dense", ["--layout", "table=data"]),
+    ],
+)
+def test_no_device_ever_holds_a_whole_table_or_its_gradient(train, optimizer, flags):
+    module = tf.Module()
+    table = module.table = tf.Variable(floats(ROWS, 8) * 50, name="table")
+    if optimizer == "dense":
+        momentum = module.momentum = tf.Variable(tf.zeros_like(table))
+    elif optimizer == "legacy":
+        sparse = tf_keras.optimizers.legacy.Adagrad(0.1)
+        sparse._create_all_weights([table])
+        module.slots = [*sparse.variables(), *sparse._hyper.values()]
+    else:
+        sparse = tf_keras.optimizers.Adam(0.1, jit_compile=False)
+        sparse.build([table])
+        module.slots = [*sparse.variables, sparse._learning_rate]
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            rows = tf.gather(table.value() if optimizer == "dense" else table, x)
+            loss = tf.reduce_mean(tf.square(rows - 1))
+        gradient = tape.gradient(loss, table)
+        if optimizer == "dense":
+            table.assign_sub(momentum.assign(0.9 * momentum + tf.convert_to_tensor(gradient)))
+        else:
+            sparse.apply_gradients([(gradient, table)])
+        return loss
+
+    assert train(module, step, *flags, x=IDS).largest_tensor(IDS) < ROWS * 8 / 3
