@@ -320,7 +320,10 @@ void NodeLowering::stretch(int operand, int dimension) {
     return b.slice(tensor, rank(operand), dimension, 0, b.select(is_one, if_one, otherwise));
   };
   const Value row = b.all_gather(rows_if(-1, 0), assignment_[factor].axes, dimension, 0);
-  operands[operand] = b.concat({row, rows_if(0, -1)}, dimension);
+  // An empty shard of the result must get no row.
+  const Size length = b.extent(rule_.factors[factor].size, assignment_[factor]);
+  const Value needed = b.slice(row, rank(operand), dimension, 0, b.select(is_one, b.minimum(length, 1), 0));
+  operands[operand] = b.concat({needed, rows_if(0, -1)}, dimension);
 }
 
 void NodeLowering::prepare_operands() {

@@ -157,16 +157,18 @@ void take_input(LocalRegion& region, Node& arg, Value fed) {
   if (!layout.is_whole() || shape != arg.attr(kFedShapeAttr).shape()) {
     fed = b.op("EnsureShape", {fed}, {{"shape", attr::shape(shape)}});
   }
-  const auto follows_another = [&](const Dim& size) {
-    const std::optional<uint32_t> symbol = all.facts.symbols().sole_symbol(size);
-    if (size.is_static()) return false;
-    return !symbol || all.facts.symbols().at(*symbol).tensor != arg.output();
-  };
   region.define(arg.output(), {fed, {}});
-  if (std::any_of(facts.dims.begin(), facts.dims.end(), follows_another)) {
-    std::vector<Size> sizes;
-    for (const Dim size : facts.dims) sizes.push_back(b.global_size(size));
-    all.shards[all.facts.number(arg.output())][0].value = b.op("Reshape", {fed, b.vector(sizes)});
+  for (int d = 0; d < facts.rank(); ++d) {
+    const Symbols& symbols = all.facts.symbols();
+    const std::optional<uint32_t> symbol = symbols.sole_symbol(facts.dims[d]);
+    const bool is_own = symbol && symbols.at(*symbol).tensor == arg.output() && symbols.at(*symbol).dimension == d;
+    if (is_own || facts.dims[d].is_static()) continue;
+    const Size needed = b.global_size(facts.dims[d]);
+    const Value message = b.string(fmt::format("dimension {} of '{}' does not fit the other inputs; it must be", d, arg.origin().node));
+    Node* check = b.node("Assert", {b.equal(b.local_size(fed, d), needed), message, b.scalar(needed)});
+    fed = b.op("Identity", {fed});
+    fed.node->add_control(check);
+    all.shards[all.facts.number(arg.output())][0].value = fed;
   }
   if (!layout.is_whole()) region.redefine(arg.output(), {region.get(arg.output(), layout), layout});
 }

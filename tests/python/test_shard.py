@@ -83,7 +83,7 @@ def test_inputs_of_unequal_length_still_fail(graphshard, tmp_path):
     model = export(tmp_path / "model", tf.nn.sparse_softmax_cross_entropy_with_logits, specs)
     sharded = Loaded(shard(graphshard, model, "4").path)
     for rows in (7, 9):
-        with pytest.raises(tf.errors.InvalidArgumentError):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="does not fit the other inputs"):
             sharded(labels=ints(3, 8), logits=floats(rows, 3))
 
 
@@ -145,7 +145,9 @@ def test_an_op_without_a_rule_runs_whole_and_is_reported(graphshard, tmp_path):
 def test_calls_from_many_threads_at_once(graphshard, tmp_path):
     spec = {"x": tf.TensorSpec([None, 3])}
     model = export(tmp_path / "model", lambda x: x - tf.reduce_mean(x, 0), spec)
-    call = tf.saved_model.load(str(shard(graphshard, model, "4").path)).signatures["serving_default"]
+    call = tf.saved_model.load(str(shard(graphshard, model, "4").path)).signatures[
+        "serving_default"
+    ]
     batches = [floats(rows, 3) for rows in range(1, 33)]
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         results = pool.map(lambda x: call(x=tf.constant(x))["y0"].numpy(), batches)

@@ -102,15 +102,15 @@ def test_variables_change_in_order_within_loops_and_branches(graphshard, tmp_pat
 
 
 def doubling_calls(depth):
-    """Function k calls function k - 1 twice. Tracing it would itself take exponential time."""
-    text = "func f0(x: float32, w: float32) {\n p = MatMul(x, w)\n y = Tanh(p)\n return y\n}\n"
+    """Function k calls function k - 1 twice."""
+    text = "function f0(x: float32, w: float32) {\n p = MatMul(x, w)\n y = Tanh(p)\n return r: float32 = y\n}\n"
     for k in range(1, depth + 1):
-        call = f"{{f = @f{k - 1}, Tout = [float32]}}"
-        text += f"func f{k}(x: float32, w: float32) {{\n a = PartitionedCall(x, w) {call}\n"
-        text += f" b = PartitionedCall(a, w) {call}\n return b\n}}\n"
-    text += "x = Placeholder() {dtype = float32, shape = shape[?,4]}\n"
-    text += "w = Placeholder() {dtype = float32, shape = shape[4,4]}\n"
-    return text + f"y = PartitionedCall(x, w) {{f = @f{depth}, Tout = [float32]}}\n"
+        call = f"f=@f{k - 1} Tout=[float32]"
+        text += f"function f{k}(x: float32, w: float32) {{\n a = PartitionedCall(x, w) {call}\n"
+        text += f" b = PartitionedCall(a, w) {call}\n return r: float32 = b\n}}\n"
+    text += "x = Placeholder() dtype=float32 shape=shape[?,4]\n"
+    text += "w = Placeholder() dtype=float32 shape=shape[4,4]\n"
+    return text + f"y = PartitionedCall(x, w) f=@f{depth} Tout=[float32]\n"
 
 
 def test_cost_is_not_exponential_in_call_depth(graphshard, tmp_path):

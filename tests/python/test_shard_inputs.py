@@ -19,9 +19,14 @@ def trainer(tmp_path):
         loss = tf.reduce_mean(hidden, name="loss")
         v1.train.GradientDescentOptimizer(0.5).minimize(loss, name="train")
         (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
-        v1.train.export_meta_graph(str(tmp_path / "graph.meta"), saver_def=v1.train.Saver().saver_def)
+        v1.train.export_meta_graph(
+            str(tmp_path / "graph.meta"), saver_def=v1.train.Saver().saver_def
+        )
     tf.raw_ops.SaveV2(
-        prefix=str(tmp_path / "checkpoint"), tensor_names=["w"], shape_and_slices=[""], tensors=[np.full((3, 4), 0.25, "f4")]
+        prefix=str(tmp_path / "checkpoint"),
+        tensor_names=["w"],
+        shape_and_slices=[""],
+        tensors=[np.full((3, 4), 0.25, "f4")],
     )
     return tmp_path
 
@@ -30,7 +35,9 @@ def trainer(tmp_path):
 @pytest.mark.parametrize("weight", [0.25, 1.0], ids=["checkpoint", "initialiser"])
 def test_fetching_the_loss_alone_does_not_train(graphshard, trainer, file, weight):
     source = ["--checkpoint", trainer / "checkpoint"] if weight == 0.25 else []
-    sharded = shard(graphshard, trainer / file, "data=2,model=2", *source, *ENDS, *layouts("w=_,model"))
+    sharded = shard(
+        graphshard, trainer / file, "data=2,model=2", *source, *ENDS, *layouts("w=_,model")
+    )
     session, x = Loaded(sharded.path).session, floats(5, 3)
     before = np.tanh(x.sum(1) * weight).mean()
     for fetches in (["loss:0"], ["loss:0", "train"]):
@@ -41,12 +48,16 @@ def test_fetching_the_loss_alone_does_not_train(graphshard, trainer, file, weigh
 def test_a_meta_graph_comes_out_with_its_saver(graphshard, trainer):
     graphshard("shard", trainer / "graph.meta", "-o", trainer / "out.meta", "--mesh", "4", *ENDS)
     with v1.Session(graph=tf.Graph(), config=v1.ConfigProto(device_count={"CPU": 4})) as session:
-        v1.train.import_meta_graph(str(trainer / "out.meta")).restore(session, str(trainer / "checkpoint"))
+        v1.train.import_meta_graph(str(trainer / "out.meta")).restore(
+            session, str(trainer / "checkpoint")
+        )
         assert session.run("loss:0", {"x:0": np.ones((2, 3))}) == pytest.approx(np.tanh(0.75))
 
 
 def test_an_inner_tensor_may_be_fed(graphshard, trainer):
-    sharded = shard(graphshard, trainer / "graph.pb", "4", "--feed", "h=hidden", "--fetch", "y=loss")
+    sharded = shard(
+        graphshard, trainer / "graph.pb", "4", "--feed", "h=hidden", "--fetch", "y=loss"
+    )
     assert sharded.exchanges("all-reduce") == 1
     h = floats(6, 4)
     assert_same({"y": h.mean()}, Loaded(sharded.path)(h=h))
@@ -80,9 +91,13 @@ def test_an_input_of_unknown_rank_is_split_once_pinned(graphshard, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_layouts_file_reads_alike_however_it_was_saved(graphshard, trainer, encoding):
-    text = "graphshard layouts 1\r\n# Columns.\r\n\r\nw = model\r\n w = _, model  # The last wins.\r\n"
+    text = (
+        "graphshard layouts 1\r\n# Columns.\r\n\r\nw = model\r\n w = _, model  # The last wins.\r\n"
+    )
     (trainer / "layouts.txt").write_bytes(text.encode(encoding))
-    sharded = shard(graphshard, trainer / "graph.pb", "model=2", *ENDS, "--layouts", trainer / "layouts.txt")
+    sharded = shard(
+        graphshard, trainer / "graph.pb", "model=2", *ENDS, "--layouts", trainer / "layouts.txt"
+    )
     assert sharded.layout_of("w") == "_,model"
 
 
@@ -93,23 +108,45 @@ def test_a_layouts_file_reads_alike_however_it_was_saved(graphshard, trainer, en
         (["--mesh", "a=2,a=2"], 2, "names 'a' twice"),
         (["--mesh", "2", "--devices", "/cpu:0"], 2, "has 2 devices, but --devices names 1"),
         (["--mesh", "2", *layouts("w=modle")], 2, "the axis 'modle'"),
-        (["--mesh", "2", *layouts("w=_,_,data")], 1, "dimension 2 of 'w', which has the shape [3,4]"),
+        (
+            ["--mesh", "2", *layouts("w=_,_,data")],
+            1,
+            "dimension 2 of 'w', which has the shape [3,4]",
+        ),
         (["--mesh", "2", *layouts("ww=data")], 1, "did you mean 'w'"),
         (["--mesh", "2", *layouts("hiden:0=data")], 1, "did you mean 'hidden:0'"),
         (["--mesh", "2", "--input-shape", "x=8,4"], 1, "[?,3], which cannot be [8,4]"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_no_output(graphshard, trainer, flags, status, message):
-    done = graphshard("shard", trainer / "graph.pb", "-o", trainer / "out", *ENDS, *flags, status=status)
+    done = graphshard(
+        "shard", trainer / "graph.pb", "-o", trainer / "out", *ENDS, *flags, status=status
+    )
     assert message in done.stderr
     assert not (trainer / "out").exists()
 
 
 def test_an_unknown_op_matters_only_where_it_is_needed(graphshard, tmp_path):
     graph = tmp_path / "graph.gs"
-    graph.write_text("x = Placeholder() {dtype = float32, shape = shape[4]}\nodd = Mystery(x)\ny = Neg(x)\n")
+    graph.write_text(
+        "x = Placeholder() dtype=float32 shape=shape[4]\nodd = Mystery(x)\ny = Neg(x)\n"
+    )
     assert shard(graphshard, graph, "2", "--feed", "x", "--fetch", "y").exchanges() == 1
-    done = graphshard("shard", graph, "-o", tmp_path / "no", "--mesh", "2", "--feed", "x", "--fetch", "odd", status=1)
+    done = graphshard(
+        "shard",
+        graph,
+        "-o",
+        tmp_path / "no",
+        "--mesh",
+        "2",
+        "--feed",
+        "x",
+        "--fetch",
+        "odd",
+        status=1,
+    )
     assert "'odd' (Mystery)" in done.stderr
-    done = graphshard("shard", graph, "-o", tmp_path / "no", "--mesh", "2", "--fetch", "y", status=1)
+    done = graphshard(
+        "shard", graph, "-o", tmp_path / "no", "--mesh", "2", "--fetch", "y", status=1
+    )
     assert "'x' (Placeholder): it is needed, but nothing feeds it" in done.stderr

@@ -22,7 +22,9 @@ def test_checkpoints_pass_between_meshes_and_the_original(graphshard, tmp_path):
 
     inputs = {"x": np.float32(2)}
     model = export(tmp_path / "model", step, inputs, held)
-    first = shard(graphshard, model, "a=4,b=2", *layouts("held/[esh]*=a,b", "held/uneven=b+a", "held/step=_"))
+    first = shard(
+        graphshard, model, "a=4,b=2", *layouts("held/[esh]*=a,b", "held/uneven=b+a", "held/step=_")
+    )
     original, sharded = first.assert_agrees(inputs, inputs)
     want = original.save(tmp_path / "want")
     assert_same(want, sharded.save(tmp_path / "got"))
@@ -56,7 +58,9 @@ def test_an_update_that_no_layout_suits_is_made_on_a_copy(graphshard, tmp_path):
     w, slot = tf.Variable(floats(6, 4), name="w"), tf.Variable(floats(6, 4), name="slot")
 
     def step(g):
-        tf.raw_ops.ResourceApplyMomentum(var=w.handle, accum=slot.handle, lr=0.1, grad=g, momentum=0.9)
+        tf.raw_ops.ResourceApplyMomentum(
+            var=w.handle, accum=slot.handle, lr=0.1, grad=g, momentum=0.9
+        )
         w.scatter_nd_add([[5, 1], [0, 3]], [1.0, 2.0])
         return w.read_value(), slot.read_value()
 
@@ -70,7 +74,9 @@ def test_a_variable_that_changes_its_shape(graphshard, tmp_path):
     spec = {"x": tf.TensorSpec([None, 2])}
     model = export(tmp_path / "model", lambda x: seen.assign(tf.concat([seen, x], 0)), spec, [seen])
     shard(graphshard, model, "4").assert_agrees({"x": floats(5, 2)}, {"x": floats(3, 2)})
-    refused = graphshard("shard", model, "-o", tmp_path / "no", "--mesh", "4", *layouts("seen=data"), status=1)
+    refused = graphshard(
+        "shard", model, "-o", tmp_path / "no", "--mesh", "4", *layouts("seen=data"), status=1
+    )
     assert "'seen' cannot be split: its shape may change" in refused.stderr
 
 
@@ -110,7 +116,9 @@ def test_a_table_is_filled_from_its_asset(graphshard, tmp_path, style):
 
     def make():
         columns = tf.lookup.TextFileIndex.WHOLE_LINE, tf.lookup.TextFileIndex.LINE_NUMBER
-        lines = tf.lookup.TextFileInitializer(str(vocabulary), tf.string, columns[0], tf.int64, columns[1])
+        lines = tf.lookup.TextFileInitializer(
+            str(vocabulary), tf.string, columns[0], tf.int64, columns[1]
+        )
         held.extend([tf.lookup.StaticHashTable(lines, 3), tf.Variable(floats(4, 2))])
 
     def embed(words):
