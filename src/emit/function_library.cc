@@ -64,12 +64,7 @@ Node* FunctionLibrary::call(Builder& builder, Function& function,
 
 void FunctionLibrary::bring_functions_of(const Node& node) {
   Graph scratch(originals_, nullptr);
-  const std::vector<Node*> callers = {scratch.add_copy(node, "caller")};
-  for (Function* function : reachable_functions(callers)) {
-    if (output_.find_function(function->name()) != nullptr) continue;
-    for (Node* member : output_.add_copy(*function, function->name())->body().nodes())
-      member->set_device("");
-  }
+  copy_functions_named_by(*scratch.add_copy(node, "caller"), output_);
 }
 
 Node* FunctionLibrary::copy(const Node& node, Graph& into) {

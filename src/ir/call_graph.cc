@@ -120,6 +120,14 @@ std::vector<Function*> reachable_functions(std::span<Node* const> nodes) {
   return found;
 }
 
+void copy_functions_named_by(Node& node, Module& into) {
+  for (Function* function : reachable_functions(std::vector{&node})) {
+    if (into.find_function(function->name()) != nullptr) continue;
+    for (Node* member : into.add_copy(*function, function->name())->body().nodes())
+      member->set_device("");
+  }
+}
+
 bool remove_unreachable_functions(Module& module) {
   const std::vector<Function*> all = module.functions();
   if (all.empty()) return false;

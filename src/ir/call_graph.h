@@ -26,6 +26,10 @@ std::vector<Function*> callees_first(std::span<Node* const> nodes);
 // The same functions in order of discovery, where recursion is allowed.
 std::vector<Function*> reachable_functions(std::span<Node* const> nodes);
 
+// Copies the functions that a node reaches into a sibling module, where it lacks them. The copies
+// are for no device in particular.
+void copy_functions_named_by(Node& node, Module& into);
+
 // Removes the functions that the top level does not reach. Returns whether any went.
 bool remove_unreachable_functions(Module& module);
 

@@ -1,5 +1,6 @@
 #include "spmd/node_lowering.h"
 
+#include "ir/call_graph.h"
 #include "ops/description.h"
 #include "spmd/lowerings.h"
 #include "spmd/spread_update.h"
@@ -322,7 +323,8 @@ void NodeLowering::stretch(int operand, int dimension) {
   const Value row = b.all_gather(rows_if(-1, 0), assignment_[factor].axes, dimension, 0);
   // An empty shard of the result must get no row.
   const Size length = b.extent(rule_.factors[factor].size, assignment_[factor]);
-  const Value needed = b.slice(row, rank(operand), dimension, 0, b.select(is_one, b.minimum(length, 1), 0));
+  const Value needed =
+      b.slice(row, rank(operand), dimension, 0, b.select(is_one, b.minimum(length, 1), 0));
   operands[operand] = b.concat({needed, rows_if(0, -1)}, dimension);
 }
 
@@ -403,6 +405,8 @@ Node* NodeLowering::in_order(Node* stateful) {
 Node* NodeLowering::run_kernel() {
   Node* copy = region_.local().body().add_copy(node_, node_.name());
   drop_stale_attrs(*copy);
+  if (node_.op().ends_with("Call") || !rule_.why_whole.empty())
+    copy_functions_named_by(node_, copy->module());
   for (const Value operand : operands) copy->add_input(operand);
   if (runs_once_) copy->set_attr(kOnceAttr, attr::boolean(true));
   results = copy->outputs();

@@ -161,11 +161,14 @@ void take_input(LocalRegion& region, Node& arg, Value fed) {
   for (int d = 0; d < facts.rank(); ++d) {
     const Symbols& symbols = all.facts.symbols();
     const std::optional<uint32_t> symbol = symbols.sole_symbol(facts.dims[d]);
-    const bool is_own = symbol && symbols.at(*symbol).tensor == arg.output() && symbols.at(*symbol).dimension == d;
+    const bool is_own =
+        symbol && symbols.at(*symbol).tensor == arg.output() && symbols.at(*symbol).dimension == d;
     if (is_own || facts.dims[d].is_static()) continue;
     const Size needed = b.global_size(facts.dims[d]);
-    const Value message = b.string(fmt::format("dimension {} of '{}' does not fit the other inputs; it must be", d, arg.origin().node));
-    Node* check = b.node("Assert", {b.equal(b.local_size(fed, d), needed), message, b.scalar(needed)});
+    const Value message = b.string(fmt::format(
+        "dimension {} of '{}' does not fit the other inputs; it must be", d, arg.origin().node));
+    Node* check =
+        b.node("Assert", {b.equal(b.local_size(fed, d), needed), message, b.scalar(needed)});
     fed = b.op("Identity", {fed});
     fed.node->add_control(check);
     all.shards[all.facts.number(arg.output())][0].value = fed;

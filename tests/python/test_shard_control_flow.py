@@ -103,7 +103,8 @@ def test_variables_change_in_order_within_loops_and_branches(graphshard, tmp_pat
 
 def doubling_calls(depth):
     """Function k calls function k - 1 twice."""
-    text = "function f0(x: float32, w: float32) {\n p = MatMul(x, w)\n y = Tanh(p)\n return r: float32 = y\n}\n"
+    text = "function f0(x: float32, w: float32) {\n p = MatMul(x, w)\n"
+    text += " y = Tanh(p)\n return r: float32 = y\n}\n"
     for k in range(1, depth + 1):
         call = f"f=@f{k - 1} Tout=[float32]"
         text += f"function f{k}(x: float32, w: float32) {{\n a = PartitionedCall(x, w) {call}\n"
