@@ -21,6 +21,7 @@ void add_json_argument(Command& command, bool& json);
 void define_shard_command(Command& command);
 void define_opt_command(Command& command);
 void define_inspect_command(Command& command);
+void define_ops_command(Command& command);
 void define_verify_command(Command& command);
 
 }  // namespace graphshard

@@ -10,6 +10,7 @@ int main(int argc, char** argv) {
       {"opt", "Run single passes on a model, or convert its format", define_opt_command},
       {"inspect", "Show a model's signatures, variables, ops, loops and TPU clusters",
        define_inspect_command},
+      {"ops", "List the ops that can be split, and along what", define_ops_command},
       {"verify", "Run two models in TensorFlow and compare them", define_verify_command},
   };
   return run_command_line(commands, argc, argv);

@@ -19,6 +19,7 @@ void add_n(OpContext& c) {
   for (int i = 1; i < c.num_operands(); ++i) c.bind(i, axes);
   c.result(0, axes);
   c.set_linearity(Linearity::kSum);
+  if (c.node().is("AccumulateNV2")) c.always_lower_with("accumulate");
 }
 
 void zeros_like(OpContext& c) {
@@ -93,7 +94,8 @@ OpFamily elementwise_ops() {
       {
           {"Abs Acos Acosh Angle Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e "
            "BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Bucketize "
-           "Cast Ceil CheckNumerics CheckNumericsV2 ComplexAbs Cos Cosh Dawsn Digamma Elu Erf Erfc "
+           "Cast Ceil CheckNumerics CheckNumericsV2 ComplexAbs Cos Cosh DataFormatDimMap Dawsn "
+           "Digamma Elu Erf Erfc "
            "Erfinv Exp Expint Expm1 FakeQuantWithMinMaxArgs Floor FresnelCos FresnelSin Inv Invert "
            "IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot Ndtri OnesLike "
            "PopulationCount Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh "
@@ -123,7 +125,8 @@ OpFamily elementwise_ops() {
           {"BiasAddV1", "... c, c -> ... c"},
           {"FakeQuantWithMinMaxVars", "..., - -> ..."},
           {"FakeQuantWithMinMaxVarsPerChannel", "... c, c -> ... c"},
-          {"AsString DecodeBase64 EncodeBase64 StaticRegexFullMatch StaticRegexReplace "
+          {"AsString DecodeBase64 DecodeCompressed DecodeJSONExample EncodeBase64 "
+           "StaticRegexFullMatch StaticRegexReplace "
            "StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast "
            "StringToHashBucketStrong StringToNumber StringUpper UnicodeScript UnicodeTranscode",
            "... -> ..."},

@@ -5,16 +5,27 @@
 
 namespace graphshard {
 
+// Types for which every device has a kernel that adds.
+inline bool is_summable(DataType type) {
+  return is_floating(type) || is_complex(type) || type == DataType::kInt32 ||
+         type == DataType::kInt64;
+}
+
 OpFamily batched_ops();
 OpFamily collection_ops();
 OpFamily contraction_ops();
 OpFamily elementwise_ops();
+OpFamily image_ops();
 OpFamily indexing_ops();
+OpFamily linear_algebra_ops();
 OpFamily normalization_ops();
+OpFamily quantization_ops();
 OpFamily random_ops();
 OpFamily reduction_ops();
+OpFamily segment_ops();
 OpFamily shape_ops();
 OpFamily slicing_ops();
+OpFamily text_ops();
 OpFamily unsplit_ops();
 OpFamily variable_ops();
 OpFamily window_ops();

@@ -3,6 +3,9 @@
 namespace graphshard {
 namespace {
 
+// Whether one shard's elements can be picked out by adding the others' zeros to them.
+bool can_add_shards(const OpContext& c) { return is_summable(c.node().output().type()); }
+
 // Along the gathered dimension each shard gives the rows that it has, and zeros for the rest.
 void gather_from(OpContext& c, const Axes& source, int64_t along_index, int64_t batch_dims) {
   const int along = c.axis(along_index, source.size());
@@ -12,9 +15,7 @@ void gather_from(OpContext& c, const Axes& source, int64_t along_index, int64_t 
   }
   const Axes picks = c.free(Dims(c.dims(1).begin() + batch_dims, c.dims(1).end()));
   c.bind(1, joined(part(source, 0, batch_dims), picks));
-  const DataType type = c.node().output().type();
-  if (is_floating(type) || is_complex(type) || type == DataType::kInt32 ||
-      type == DataType::kInt64) {
+  if (can_add_shards(c)) {
     c.reduce(source[along], Reduction::kAdd);
     c.needs_code(source[along]);
   }
@@ -30,8 +31,9 @@ void gather(OpContext& c) {
 void gather_from_variable(OpContext& c) {
   const int64_t batch_dims = c.attr("batch_dims").integer();
   const Axes source = c.held(0);
-  if (batch_dims != 0) throw NoRule{"it gathers from a variable in batches"};
-  gather_from(c, source, 0, 0);
+  if (batch_dims < 0) throw NoRule{"it counts its batch dimensions from the end"};
+  gather_from(c, source, batch_dims, batch_dims);
+  if (batch_dims > 0) c.keep_whole(source[batch_dims]);
 }
 
 // How many dimensions each index of an N-d gather or scatter names.
@@ -48,16 +50,21 @@ void gather_nd(OpContext& c) {
   const size_t depth = index_depth(c, 1, source.size());
   Axes picks = c.operand(1);
   picks.pop_back();
-  const Axes slice = tail(source, depth);
-  for (const Axis& axis : slice) c.needs_at_least(axis, 1);
-  c.result(0, joined(picks, slice));
+  for (const Axis& axis : source) c.needs_at_least(axis, 1);
+  for (const Axis& axis : part(source, 0, can_add_shards(c) ? depth : 0)) {
+    c.reduce(axis, Reduction::kAdd);
+    c.needs_code(axis);
+  }
+  c.result(0, joined(picks, tail(source, depth)));
+  c.lower_with("gather_nd");
 }
 
 // Binds the updates of an N-d scatter into `target`, and returns the axes that count them.
 Axes bind_scattered(OpContext& c, int indices, int updates, const Axes& target) {
   const size_t depth = index_depth(c, indices, target.size());
   if (c.rank(indices) < 2) throw NoRule{"its indices are a vector"};
-  for (const Axis& axis : part(target, 0, depth)) c.keep_whole(axis);
+  for (const Axis& axis : part(target, 0, depth)) c.needs_code(axis);
+  c.lower_with("scatter_nd");
   Axes picks = c.operand(indices);
   picks.pop_back();
   c.bind(updates, joined(picks, tail(target, depth)));
@@ -81,23 +88,6 @@ void scatter_nd_into(OpContext& c) {
   const Axes target = c.num_results() == 0 ? c.held(0) : c.operand(0);
   bind_scattered(c, 1, 2, target);
   c.result(0, target);
-}
-
-void unsorted_segments(OpContext& c, Reduction reduction) {
-  const Axes data = c.operand(0);
-  const Axes ids = part(data, 0, c.rank(1));
-  c.bind(1, ids);
-  for (const Axis& axis : ids) c.reduce(axis, reduction);
-  const Axis segments = c.free(c.scalar(2));
-  c.needs_code(segments);
-  c.shape_operand(2, {segments});
-  c.result(0, joined({segments}, tail(data, ids.size())));
-  c.lower_with("unsorted_segments");
-}
-
-template <Reduction kReduction>
-void unsorted_segments_by(OpContext& c) {
-  unsorted_segments(c, kReduction);
 }
 
 void dynamic_partition(OpContext& c) {
@@ -135,39 +125,27 @@ void where(OpContext& c) {
 }  // namespace
 
 OpFamily indexing_ops() {
-  constexpr std::string_view kNotIndexed = "the dimensions that are not indexed";
-  constexpr std::string_view kSegments = "all dimensions, the segments too";
+  constexpr std::string_view kTarget = "all dimensions; each shard makes its own updates";
   return {
-      "Gathering, scattering and segments",
+      "Gathering and scattering",
       {
           {"Gather GatherV2", gather, "all dimensions, the gathered one too"},
           {"ResourceGather", gather_from_variable, "all dimensions, the gathered one too",
            Effect::kReadsVariables},
-          {"GatherNd", gather_nd, "the indices, and the dimensions that are not indexed"},
+          {"GatherNd", gather_nd, "all dimensions, the gathered ones too"},
           {"ResourceGatherNd", gather_nd, "as GatherNd", Effect::kReadsVariables},
-          {"ScatterNd", scatter_nd, "the updates, and the dimensions that are not indexed"},
+          {"ScatterNd", scatter_nd, "the updates, and all dimensions of the result"},
           {"TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub "
            "TensorScatterUpdate ScatterNdNonAliasingAdd",
-           scatter_nd_into, kNotIndexed},
+           scatter_nd_into, kTarget},
           {"ResourceScatterNdAdd ResourceScatterNdMax ResourceScatterNdMin ResourceScatterNdSub "
            "ResourceScatterNdUpdate",
-           scatter_nd_into, kNotIndexed, Effect::kWritesVariables},
-          {"UnsortedSegmentSum", unsorted_segments_by<Reduction::kAdd>, kSegments},
-          {"UnsortedSegmentProd", unsorted_segments_by<Reduction::kMul>, kSegments},
-          {"UnsortedSegmentMin", unsorted_segments_by<Reduction::kMin>, kSegments},
-          {"UnsortedSegmentMax", unsorted_segments_by<Reduction::kMax>, kSegments},
-          {"SegmentMax SegmentMean SegmentMin SegmentProd SegmentSum",
-           "_ ..., - -> _ ...; nonempty ..."},
-          {"SparseSegmentMean SparseSegmentSqrtN SparseSegmentSum",
-           "_ ..., - -> _ ...; nonempty ..."},
-          {"SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments "
-           "SparseSegmentSumWithNumSegments SparseSegmentMeanGrad SparseSegmentSqrtNGrad "
-           "SparseSegmentSumGrad",
-           "_ ..., -, -, size s -> s ...; whole s; nonempty ..."},
+           scatter_nd_into, kTarget, Effect::kWritesVariables},
           {"DynamicPartition", dynamic_partition, "the dimensions after the partitioned ones"},
           {"DynamicStitch ParallelDynamicStitch", dynamic_stitch,
            "the dimensions after the indexed ones"},
           {"Where", where, "the first dimension"},
+          {"UnravelIndex", "..., r -> r ...; whole r; nonempty ..."},
       }};
 }
 

@@ -77,6 +77,8 @@ void Notation::parse_clause(std::string_view text) {
     each_name(1, [&](Name& name) { name.traits.reduction = reduction; });
   } else if (verb == "whole") {
     each_name(1, [](Name& name) { name.is_whole = true; });
+  } else if (verb == "unsplit") {
+    for (Name& name : names_) name.is_whole = true;
   } else if (verb == "nonempty") {
     each_name(1, [](Name& name) { name.traits.least = 1; });
   } else if (verb == "code" && words.size() > 2) {

@@ -12,8 +12,9 @@
 // Clauses follow, each after a semicolon:
 //   sum|prod|min|max|all|any NAMES   results that lack these factors are reduced over them
 //   whole NAMES                      never split
+//   unsplit                          no factor is split; the line only gives the results' shapes
 //   nonempty NAMES                   the kernel refuses a size of 0; NAMES may be `...`
-//   code LOWERING NAMES              splitting these takes that lowering
+//   code LOWERING NAMES              splitting these takes that lowering; `kernel` is the op itself
 //   swap OPERAND ATTR                the operand's last two dimensions trade places if ATTR is true
 //   channels                         in `n ... c`, c comes second if `data_format` begins with NC
 //   linear | additive                see Linearity

@@ -124,9 +124,12 @@ void tile(OpContext& c) {
     if (axes[d].size.is(1)) {
       axes[d] = counts[d] = c.free(multiples[d]);
     } else if (!multiples[d].is(1)) {
-      axes[d] = OpContext::whole(c.symbols().multiply(axes[d].size, multiples[d]));
+      const Dim size = c.symbols().multiply(axes[d].size, multiples[d]);
+      axes[d] =
+          size.is_static() && size.scale > 0 ? c.resized(axes[d], size) : OpContext::whole(size);
     }
   }
+  c.lower_with("tile");
   c.shape_operand(1, counts);
   c.result(0, axes);
 }
@@ -181,7 +184,7 @@ OpFamily shape_ops() {
           {"Fill", "shape ..., - -> ..."},
           {"Empty", "shape ... -> ..."},
           {"BroadcastTo", broadcast_to, "all dimensions"},
-          {"Tile", tile, "dimensions that are not repeated, or are repeated from size 1"},
+          {"Tile", tile, "all dimensions; a repeated one must be 1 long or of known size"},
           {"Pack", pack, "all but the new dimension"},
           {"Unpack", unpack, "all but the unpacked dimension"},
           {"OneHot", one_hot, "all dimensions"},

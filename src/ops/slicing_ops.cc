@@ -28,6 +28,10 @@ Axes sliced_axes(OpContext& c, const Axes& source, const std::vector<SliceStep>&
       const bool can_fetch = fetches && step.is_static;
       axes.push_back(can_fetch ? moved(c, *axis, step.length) : OpContext::whole(step.length));
       if (!can_fetch) c.keep_whole(*axis);
+    } else if (fetches && step.is_static && is_summable(c.node().output().type())) {
+      // The shards that lack the index give zeros.
+      c.reduce(*axis, Reduction::kAdd);
+      c.needs_code(*axis);
     } else {
       c.keep_whole(*axis);
     }
@@ -57,9 +61,9 @@ void strided_slice(OpContext& c) {
 void strided_slice_grad(OpContext& c) {
   const Axes source = c.free(c.elements(0));
   c.shape_operand(0, source);
-  c.bind(4, sliced_axes(c, source, strided_steps(c, source), false));
+  c.bind(4, sliced_axes(c, source, strided_steps(c, source), true));
   c.result(0, source);
-  c.lower_with("strided_slice");
+  c.lower_with("strided_slice_grad");
 }
 
 // The last operand is written into a slice of the first.
@@ -87,10 +91,13 @@ void pad(OpContext& c) {
     const bool known = axes[d].size.is_static() && before.is_static() && after.is_static();
     const Dim size =
         known ? Dim(axes[d].size.scale + sign * (before.scale + after.scale)) : Dim::unknown();
-    axes[d] = mirrors ? OpContext::whole(size) : moved(c, axes[d], size);
+    const int64_t widest = axes[d].size.scale - (c.attr("mode").string() == "REFLECT" ? 1 : 0);
+    const bool fetches = known && sign > 0 && std::min(before.scale, after.scale) >= 0 &&
+                         (!mirrors || std::max(before.scale, after.scale) <= widest);
+    axes[d] = fetches ? moved(c, axes[d], size) : OpContext::whole(size);
   }
   c.result(0, axes);
-  c.lower_with("pad");
+  c.lower_with(mirrors ? "mirror_pad" : "pad");
 }
 
 Dim sum_of(Dim a, Dim b) {
@@ -156,6 +163,7 @@ void reverse(OpContext& c) {
   }
   c.result(0, axes);
   c.lower_with("reverse");
+  if (c.node().is("Reverse")) c.always_lower_with("reverse");
 }
 
 void roll(OpContext& c) {
@@ -184,12 +192,12 @@ OpFamily slicing_ops() {
           {
               {"Slice", slice, kFetches},
               {"StridedSlice", strided_slice, kFetches},
-              {"StridedSliceGrad", strided_slice_grad, kUnchanged},
+              {"StridedSliceGrad", strided_slice_grad, kFetches},
               {"TensorStridedSliceUpdate", strided_slice_update, kUnchanged},
               {"ResourceStridedSliceAssign", strided_slice_update, kUnchanged,
                Effect::kWritesVariables},
-              {"Pad PadV2", pad, kFetches},
-              {"MirrorPad MirrorPadGrad", pad, kUnchanged},
+              {"MirrorPad Pad PadV2", pad, kFetches},
+              {"MirrorPadGrad", pad, kUnchanged},
               {"Concat ConcatV2", concat, kFetches},
               {"Split", split_evenly, kFetches},
               {"SplitV", split_by_sizes, kFetches},

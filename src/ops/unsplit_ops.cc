@@ -26,23 +26,6 @@ void shapes_in_attr(OpContext& c) {
   with_shapes(c, c.attr(c.node().has_attr("shapes") ? "shapes" : "output_shapes").shapes());
 }
 
-void parse_example(OpContext& c) {
-  const Axes batch = OpContext::whole(c.dims(0));
-  const std::vector<StaticShape> dense = c.attr("dense_shapes").shapes();
-  const int sparse = static_cast<int>(c.attr("sparse_types").types().size());
-  const Axis any = OpContext::whole(Dim::unknown());
-  const Axis rank = OpContext::whole(c.rank(0) + 1);
-  for (int i = 0; i < sparse; ++i) {
-    c.result(i, {any, rank});
-    c.result(sparse + i, {any});
-    c.result(2 * sparse + i, {rank});
-  }
-  for (int i = 0; i < std::ssize(dense); ++i) {
-    if (!dense[i].dims) continue;
-    c.result(3 * sparse + i, joined(batch, OpContext::whole(Facts::of(dense[i]).dims)));
-  }
-}
-
 void sample_candidates(OpContext& c) {
   const Axes sampled = {OpContext::whole(c.attr("num_sampled").integer())};
   c.result(0, sampled);
@@ -60,30 +43,150 @@ void lookup(OpContext& c) {
            OpContext::whole(c.rank(2) == 0 ? c.dims(1) : throw NoRule{"its values are vectors"}));
 }
 
+// An attr that gives a size only if it is positive.
+Axis size_in_attr(OpContext& c, std::string_view key) {
+  const int64_t size = c.attr(key).integer();
+  return OpContext::whole(size > 0 ? Dim(size) : Dim::unknown());
+}
+
+void decode_wav(OpContext& c) {
+  c.result(0, {size_in_attr(c, "desired_samples"), size_in_attr(c, "desired_channels")});
+  c.result(1, {});
+}
+
+void decode_image(OpContext& c) {
+  const Axis any = OpContext::whole(Dim::unknown());
+  if (!c.attr("expand_animations").boolean()) c.result(0, {any, any, size_in_attr(c, "channels")});
+}
+
+void unique_along_axis(OpContext& c) {
+  const std::vector<int64_t> listed = c.integers(1);
+  Axes axes = OpContext::whole(c.dims(0));
+  Axis& along = axes[c.axis(listed.empty() ? 0 : listed[0], axes.size())];
+  c.result(1, {along});
+  along.size = Dim::unknown();
+  c.result(0, axes);
+  c.result(2, {along});
+}
+
+void samples_of_each(OpContext& c) {
+  c.result(0, joined(OpContext::whole(c.elements(0)), OpContext::whole(c.dims(1))));
+}
+
+void diagonal_tensor(OpContext& c) {
+  c.result(0, joined(OpContext::whole(c.dims(0)), OpContext::whole(c.dims(0))));
+}
+
+void reduce_sparse(OpContext& c) {
+  Axes axes = OpContext::whole(c.elements(2));
+  std::vector<bool> is_reduced(axes.size());
+  for (const int64_t index : c.integers(3)) is_reduced[c.axis(index, axes.size())] = true;
+  Axes kept;
+  for (size_t d = 0; d < axes.size(); ++d) {
+    if (!is_reduced[d]) kept.push_back(axes[d]);
+    if (is_reduced[d] && c.attr("keep_dims").boolean()) kept.push_back(OpContext::whole(1));
+  }
+  c.result(0, kept);
+}
+
+// Each partition but a first size adds a dimension to the values.
+void ragged_to_dense(OpContext& c) {
+  size_t ragged = 0;
+  for (const std::string_view kind : c.attr("row_partition_types").strings()) {
+    ragged += kind == "FIRST_DIM_SIZE" ? 0 : 1;
+  }
+  Dims sizes = c.dims(1);
+  if (sizes.empty()) throw NoRule{"its values are a scalar"};
+  sizes[0] = Dim::unknown();
+  sizes.insert(sizes.begin(), ragged, Dim::unknown());
+  const Facts& wanted = c.facts(0);
+  for (size_t d = 0; d < sizes.size() && wanted.contents.size() == sizes.size(); ++d) {
+    if (!wanted.contents[d].is(-1)) sizes[d] = wanted.contents[d];
+  }
+  c.result(0, OpContext::whole(sizes));
+}
+
+void gather_ragged(OpContext& c) {
+  const Axis any = OpContext::whole(Dim::unknown());
+  for (int r = 0; r + 1 < c.num_results(); ++r) c.result(r, {any});
+  const Axes values = OpContext::whole(c.dims(c.num_operands() - 2));
+  c.result(c.num_results() - 1, joined({any}, tail(values, 1)));
+}
+
+void ragged_to_sparse(OpContext& c) {
+  const Axis any = OpContext::whole(Dim::unknown());
+  const Axis rank = OpContext::whole(c.num_operands() - 1 + c.rank(c.num_operands() - 1));
+  c.result(0, {any, rank});
+  c.result(1, {any});
+  c.result(2, {rank});
+}
+
 }  // namespace
 
 OpFamily unsplit_ops() {
-  return {"",
-          {
-              {"Placeholder PlaceholderV2 PlaceholderWithDefault Variable VariableV2 InfeedDequeue",
-               shape_in_attr, "", Effect::kRunsOnce},
-              {"InfeedDequeueTuple IteratorGetNext IteratorGetNextSync", shapes_in_attr, "",
-               Effect::kRunsOnce},
-              {"ParseExample ParseExampleV2 ParseSingleExample", parse_example, ""},
-              {"LookupTableFind LookupTableFindV2", lookup, "", Effect::kRunsOnce},
-              {"AllCandidateSampler FixedUnigramCandidateSampler LearnedUnigramCandidateSampler "
-               "LogUniformCandidateSampler ThreadUnsafeUnigramCandidateSampler "
-               "UniformCandidateSampler",
-               sample_candidates, "", Effect::kDrawsOnce},
-              {"Multinomial", "n _, size s -> n s; whole n s", Effect::kDrawsOnce},
-              {"RandomShuffle", "... -> ...; whole ...", Effect::kDrawsOnce},
-              {"BroadcastArgs BroadcastGradientArgs", "-, - -> _"},
-              {"ConcatOffset", "-, n -> n; whole n"},
-              {"InvertPermutation", "n -> n; whole n"},
-              {"Unique UniqueWithCounts", "n -> _, n, _; whole n"},
-              {"ToBool", to_bool, ""},
-              {"StatelessRandomGetKeyCounter", "- -> 1, 2"},
-          }};
+  return {
+      "",
+      {
+          {"Placeholder PlaceholderV2 PlaceholderWithDefault Variable VariableV2 InfeedDequeue",
+           shape_in_attr, "", Effect::kRunsOnce},
+          {"InfeedDequeueTuple IteratorGetNext IteratorGetNextSync", shapes_in_attr, "",
+           Effect::kRunsOnce},
+          {"LookupTableFind LookupTableFindV2", lookup, "", Effect::kRunsOnce},
+          {"AllCandidateSampler FixedUnigramCandidateSampler LearnedUnigramCandidateSampler "
+           "LogUniformCandidateSampler ThreadUnsafeUnigramCandidateSampler "
+           "UniformCandidateSampler",
+           sample_candidates, "", Effect::kDrawsOnce},
+          {"Multinomial", "n _, size s -> n s; unsplit", Effect::kDrawsOnce},
+          {"RandomShuffle", "... -> ...; unsplit", Effect::kDrawsOnce},
+          {"BroadcastArgs BroadcastGradientArgs", "-, - -> _"},
+          {"ConcatOffset", "-, n -> n; unsplit"},
+          {"InvertPermutation", "n -> n; unsplit"},
+          {"Unique UniqueWithCounts", "n -> _, n, _; unsplit"},
+          {"ToBool", to_bool, ""},
+          {"StatelessRandomGetKeyCounter", "- -> 1, 2"},
+          {"StatelessRandomGetKeyCounterAlg", "- -> 1, 2, "},
+          {"RngReadAndSkip", "_, - -> 3", Effect::kWritesVariables},
+          {"ResourceCountUpTo", " -> ", Effect::kWritesVariables},
+          {"RandomGamma RandomPoisson RandomPoissonV2", samples_of_each, "", Effect::kDrawsOnce},
+          {"ParameterizedTruncatedNormal", "shape ..., - -> ...; unsplit", Effect::kDrawsOnce},
+          {"StatelessParameterizedTruncatedNormal StatelessRandomBinomial StatelessRandomGammaV2 "
+           "StatelessRandomGammaV3 StatelessRandomPoisson",
+           "shape ..., - -> ...; unsplit"},
+          {"StatelessMultinomial", "n _, size s, - -> n s; unsplit"},
+          {"StatelessShuffle", "..., - -> ...; unsplit"},
+          {"LinSpace", "-, -, size n -> n; unsplit"},
+          {"Diag", diagonal_tensor, ""},
+          {"UniqueV2 UniqueWithCountsV2", unique_along_axis, ""},
+          {"ComputeAccidentalHits ListDiff NonMaxSuppression NonMaxSuppressionV2 "
+           "NonMaxSuppressionV3 "
+           "NonMaxSuppressionWithOverlaps RaggedRange SparseAddGrad SparseSliceGrad StringNGrams "
+           "UnicodeDecode UnicodeDecodeWithOffsets UnicodeEncode",
+           "- -> _"},
+          {"NonMaxSuppressionV4 SparseFillEmptyRowsGrad", "- -> _, "},
+          {"NonMaxSuppressionV5", "- -> _, _, "},
+          {"SparseFillEmptyRows", "z r, z, shape n ..., - -> _ r, _, n, z; unsplit"},
+          {"SparseReorder", "z r, z, - -> z r, z; unsplit"},
+          {"SparseSoftmax", "-, z, - -> z; unsplit"},
+          {"SparseAdd SparseConcat SparseSlice SparseSparseMaximum SparseSparseMinimum",
+           "_ r, - -> _ r, _, r; unsplit"},
+          {"SparseCross SparseCrossHashed SparseCrossV2", "- -> _ 2, _, 2"},
+          {"DenseToDenseSetOperation DenseToSparseSetOperation DeserializeManySparse "
+           "DeserializeSparse "
+           "SparseReduceMaxSparse SparseReduceSumSparse SparseToSparseSetOperation",
+           "- -> _ _, _, _"},
+          {"SparseReduceMax SparseReduceSum", reduce_sparse, ""},
+          {"SparseTensorDenseAdd", "-, -, -, ... -> ...; unsplit"},
+          {"RaggedTensorToTensor", ragged_to_dense, ""},
+          {"RaggedGather", gather_ragged, ""},
+          {"RaggedTensorToSparse", ragged_to_sparse, ""},
+          {"DecodeRaw", "... -> ... _; unsplit"},
+          {"DecodeWav", decode_wav, ""},
+          {"DecodeAndCropJpeg DecodeBmp DecodeImage DecodeJpeg DecodePng", decode_image, ""},
+          {"DecodeGif", "- -> _ _ _ 3"},
+          {"EncodeJpeg EncodeWav HistogramSummary MergeSummary ScalarSummary SerializeTensor "
+           "ShardedFilename StringFormat",
+           "- -> "},
+      }};
 }
 
 }  // namespace graphshard

@@ -56,6 +56,15 @@ void touch_variable(OpContext& c) {
   c.result(0, {});
 }
 
+void variable_shape(OpContext& c) {
+  if (!has_known_shape(c)) throw NoRule{"the variable's shape may change"};
+  const Dims sizes = c.containers().read(c.container(0)).dims;
+  c.result(0, {OpContext::whole(std::ssize(sizes))});
+  c.result_facts(0).has_contents = true;
+  c.result_facts(0).contents.assign(sizes.begin(), sizes.end());
+  c.always_lower_with("known_contents");
+}
+
 // Every variable has the gradient's shape, and the other operands are scalars.
 void apply_dense(OpContext& c) {
   const Axes axes = c.held(0);
@@ -97,7 +106,9 @@ OpFamily variable_ops() {
       {
           {"VarHandleOp", variable_handle, "one variable for each shard", Effect::kReadsVariables},
           {"ReadVariableOp", read_variable, kAll, Effect::kReadsVariables},
-          {"VarIsInitializedOp", touch_variable, "any layout", Effect::kReadsVariables},
+          {"VariableShape", variable_shape, "any layout", Effect::kReadsVariables},
+          {"DisableCopyOnRead VarIsInitializedOp", touch_variable, "any layout",
+           Effect::kReadsVariables},
           {"DestroyResourceOp", touch_variable, "any layout", Effect::kWritesVariables},
           {"AssignVariableOp", assign_variable, kAll, Effect::kWritesVariables},
           {"AssignAddVariableOp AssignSubVariableOp", "..., ... -> ", Effect::kWritesVariables},
@@ -120,8 +131,6 @@ OpFamily variable_ops() {
            update_rows, kRows, Effect::kWritesVariables},
           {"RestoreV2", restore, "each device reads its own slices"},
           {"SaveV2", save, "each device writes its own slices"},
-          {"RngReadAndSkip", "_, - -> 3", Effect::kWritesVariables},
-          {"ResourceCountUpTo", " -> ", Effect::kWritesVariables},
       }};
 }
 

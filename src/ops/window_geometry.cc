@@ -49,7 +49,8 @@ WindowRoles pooling_roles(std::string_view op) {
 }  // namespace
 
 WindowRoles window_roles(std::string_view op) {
-  return mentions(op, "Pool") ? pooling_roles(op) : convolution_roles(op);
+  return mentions(op, "Pool") || mentions(op, "Patches") ? pooling_roles(op)
+                                                         : convolution_roles(op);
 }
 
 int64_t Window::outputs_for(int64_t image_size) const {
@@ -65,7 +66,7 @@ std::vector<Window> windows_of(const Node& node, const Dims& image, const Dims& 
                                std::vector<int64_t> window, std::vector<int64_t> strides) {
   const size_t rank = image.size();
   const int channel = channel_dimension(node, rank);
-  if (window.empty()) window = node.attr("ksize").integers();
+  if (window.empty()) window = node.attr(node.has_attr("ksizes") ? "ksizes" : "ksize").integers();
   if (strides.empty()) strides = node.attr("strides").integers();
   std::vector<int64_t> dilations =
       node.attr(node.has_attr("rates") ? "rates" : "dilations").integers();

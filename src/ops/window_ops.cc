@@ -14,15 +14,22 @@ class WindowedOp {
   void describe() {
     const int first_image = roles_.image_shape == WindowRoles::kNone ? roles_.images[0] : -1;
     const Dims image = first_image >= 0 ? c_.dims(first_image) : c_.elements(roles_.image_shape);
-    const size_t rank = c_.node().op().find("3D") == std::string_view::npos ? 4 : 5;
+    const size_t rank =
+        c_.node().op().find("3D") != std::string_view::npos || c_.node().is("ExtractVolumePatches")
+            ? 5
+            : 4;
     if (image.size() != rank) throw NoRule{"its image has an unusual rank"};
     const Dims filter = filter_sizes(rank);
     image_ = c_.free(image);
     features_ = image_;
     describe_space(filter);
     if (!filter.empty()) describe_channels(filter);
+    if (c_.node().op().ends_with("Patches")) describe_patches();
     c_.needs_at_least(image_[channel_dimension(c_.node(), rank)], 1);
-    if (c_.node().op().find("Grad") != std::string_view::npos) c_.needs_at_least(image_[0], 1);
+    // On an empty batch, most gradient kernels fail or leave their result unset.
+    const std::string_view op = c_.node().op();
+    const bool is_gradient = op.find("Grad") != op.npos || op.find("Backprop") != op.npos;
+    if (is_gradient && !op.starts_with("Conv2D")) c_.needs_at_least(image_[0], 1);
 
     for (const int tensor : roles_.images) place(tensor, image_);
     for (const int tensor : roles_.features) place(tensor, features_);
@@ -32,6 +39,7 @@ class WindowedOp {
     if (roles_.filter_shape != WindowRoles::kNone) c_.shape_operand(roles_.filter_shape, filter_);
     sum_what_the_result_lacks();
     c_.lower_with("window");
+    if (c_.node().is("ExtractVolumePatches")) c_.always_lower_with("window");
   }
 
  private:
@@ -82,6 +90,15 @@ class WindowedOp {
     }
   }
 
+  // A patch holds all the channels of each of its places in turn.
+  void describe_patches() {
+    Dim depth = image_.back().size;
+    for (const int64_t taps : c_.attr("ksizes").integers())
+      depth = c_.symbols().multiply(depth, taps);
+    c_.keep_whole(image_.back());
+    features_.back() = OpContext::whole(depth);
+  }
+
   // A grouped convolution splits into whole groups.
   void describe_groups(int channel, const Dims& filter) {
     const Dim in_each = filter[filter.size() - 2];
@@ -119,23 +136,44 @@ class WindowedOp {
 
 void windowed(OpContext& c) { WindowedOp(c).describe(); }
 
+// The places of the maxima count through an image's space and channels, and perhaps the batch.
+void pool_with_places(OpContext& c) {
+  c.require_rank(0, 4, 4);
+  const Axes image = c.operand(0);
+  Axes pooled = OpContext::whole(sizes_of(image));
+  for (const Window& window : windows_of(c.node(), sizes_of(image), {}, {}, {})) {
+    pooled[window.dimension].size = window.output_size;
+  }
+  for (const Axis& axis : tail(image, c.attr("include_batch_in_index").boolean() ? 0 : 1)) {
+    c.keep_whole(axis);
+  }
+  c.needs_at_least(image[0], 1);
+  pooled[0] = image[0];
+  for (int i = 1; i < c.num_operands(); ++i) c.bind(i, pooled);
+  for (int r = 0; r < c.num_results(); ++r) c.result(r, c.num_operands() > 1 ? image : pooled);
+}
+
 }  // namespace
 
 OpFamily window_ops() {
   constexpr std::string_view kAll = "batch, channels, and space of known size (with halos)";
-  return {"Convolution and pooling",
-          {
-              {"Conv2D Conv2DBackpropFilter Conv2DBackpropFilterV2 Conv2DBackpropInput "
-               "Conv2DBackpropInputV2 Conv3D Conv3DBackpropFilter Conv3DBackpropFilterV2 "
-               "Conv3DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNative "
-               "DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput Dilation2D "
-               "Dilation2DBackpropFilter Dilation2DBackpropInput",
-               windowed, kAll},
-              {"AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad MaxPool MaxPool3D MaxPool3DGrad "
-               "MaxPool3DGradGrad MaxPoolGrad MaxPoolGradGrad MaxPoolGradGradV2 MaxPoolGradV2 "
-               "MaxPoolV2",
-               windowed, kAll},
-          }};
+  return {
+      "Convolution and pooling",
+      {
+          {"Conv2D Conv2DBackpropFilter Conv2DBackpropFilterV2 Conv2DBackpropInput "
+           "Conv2DBackpropInputV2 Conv3D Conv3DBackpropFilter Conv3DBackpropFilterV2 "
+           "Conv3DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNative "
+           "DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput Dilation2D "
+           "Dilation2DBackpropFilter Dilation2DBackpropInput",
+           windowed, kAll},
+          {"AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad MaxPool MaxPool3D MaxPool3DGrad "
+           "MaxPool3DGradGrad MaxPoolGrad MaxPoolGradGrad MaxPoolGradGradV2 MaxPoolGradV2 "
+           "MaxPoolV2",
+           windowed, kAll},
+          {"ExtractImagePatches ExtractVolumePatches", windowed, "batch, and space of known size"},
+          {"MaxPoolGradWithArgmax MaxPoolWithArgmax", pool_with_places,
+           "the batch, unless the places count through it"},
+      }};
 }
 
 }  // namespace graphshard

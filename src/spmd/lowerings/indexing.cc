@@ -10,18 +10,66 @@ struct LocalIndices {
   Value is_here;
 };
 
+// `begin`, `extent` and `size` are scalars, or vectors if each index is one.
+LocalIndices localize(LocalBuilder& b, Value indices, Value begin, Value extent, Value size,
+                      bool are_vectors) {
+  const auto is_below = [&](Value index, Value end) {
+    const Value each = b.op(
+        "LogicalAnd",
+        {b.op("GreaterEqual", {index, b.integer(0, index.type())}), b.op("Less", {index, end})});
+    return are_vectors ? b.reduce("All", each, {-1}, false) : each;
+  };
+  const Value offsets = b.op("Sub", {indices, begin});
+  const Value is_here = is_below(offsets, extent);
+  const Value in_range = is_below(indices, size);
+  return {offsets, b.op("LogicalAnd", {in_range, b.op("LogicalNot", {is_here})}), is_here};
+}
+
+DataType index_type_for(Value indices) {
+  return indices.type() == DataType::kInt64 ? DataType::kInt64 : DataType::kInt32;
+}
+
 LocalIndices localize(NodeLowering& n, Value indices, int tensor, int dimension) {
   LocalBuilder& b = n.builder();
-  const DataType type = indices.type() == DataType::kInt64 ? DataType::kInt64 : DataType::kInt32;
-  indices = b.cast(indices, type);
-  const auto is_below = [&](Value index, Size end) {
-    return b.op("LogicalAnd", {b.op("GreaterEqual", {index, b.integer(0, type)}),
-                               b.op("Less", {index, b.scalar(end, type)})});
-  };
-  const Value offsets = b.op("Sub", {indices, b.scalar(n.begin(tensor, dimension), type)});
-  const Value is_here = is_below(offsets, n.extent(tensor, dimension));
-  const Value in_range = is_below(indices, b.global_size(n.sizes(tensor)[dimension]));
-  return {offsets, b.op("LogicalAnd", {in_range, b.op("LogicalNot", {is_here})}), is_here};
+  const DataType type = index_type_for(indices);
+  const Value begin = b.scalar(n.begin(tensor, dimension), type);
+  const Value extent = b.scalar(n.extent(tensor, dimension), type);
+  const Value size = b.scalar(b.global_size(n.sizes(tensor)[dimension]), type);
+  return localize(b, b.cast(indices, type), begin, extent, size, false);
+}
+
+// For indices that each name `depth` dimensions. Those that `tensor` lacks have no bounds.
+LocalIndices localize_places(NodeLowering& n, Value indices, int tensor, int64_t depth) {
+  LocalBuilder& b = n.builder();
+  const DataType type = index_type_for(indices);
+  std::vector<Size> begins(depth, 0);
+  std::vector<Size> extents(depth, INT32_MAX);
+  std::vector<Size> sizes(depth, INT32_MAX);
+  for (int d = 0; d < depth && d < n.rank(tensor); ++d) {
+    begins[d] = n.begin(tensor, d);
+    extents[d] = n.extent(tensor, d);
+    sizes[d] = b.global_size(n.sizes(tensor)[d]);
+  }
+  const Value begin = b.vector(begins, type);
+  const Value extent = b.vector(extents, type);
+  return localize(b, b.cast(indices, type), begin, extent, b.vector(sizes, type), true);
+}
+
+// Leaves the indices of other shards out of operand `indices`, and their values out of `values`.
+void keep_own_entries(NodeLowering& n, const LocalIndices& local, int indices,
+                      const std::vector<int>& values) {
+  LocalBuilder& b = n.builder();
+  const Value kept = b.op("Where", {b.op("LogicalNot", {local.is_elsewhere})});
+  n.operands[indices] = b.op("GatherNd", {local.offsets, kept});
+  for (const int i : values) {
+    if (n.rank(i) > 0) n.operands[i] = b.op("GatherNd", {n.operands[i], kept});
+  }
+}
+
+// With dimensions of size 1 after its own, to broadcast over `count` more.
+Value with_trailing(LocalBuilder& b, Value tensor, int count) {
+  for (int i = 0; i < count; ++i) tensor = b.op("ExpandDims", {tensor, b.integer(-1)});
+  return tensor;
 }
 
 void gather(NodeLowering& n) {
@@ -57,6 +105,89 @@ void gather(NodeLowering& n) {
   n.results = {b.op("SelectV2", {mask, rows, b.number(0, rows.type())})};
 }
 
+void gather_nd(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const int64_t depth = n.sizes(1).back().scale;
+  const LocalIndices local = localize_places(n, n.operands[1], 0, depth);
+  n.operands[1] =
+      b.op("SelectV2", {with_trailing(b, local.is_elsewhere, 1), b.integer(0, local.offsets.type()),
+                        b.op("SelectV2", {with_trailing(b, local.is_here, 1), local.offsets,
+                                          b.integer(-1, local.offsets.type())})});
+  infer_attrs_from_inputs(*n.run_kernel());
+  const Value is_here = with_trailing(b, local.is_here, n.rank(0) - static_cast<int>(depth));
+  n.results[0] = b.op("SelectV2", {is_here, n.results[0], b.number(0, n.results[0].type())});
+}
+
+void scatter_nd(NodeLowering& n) {
+  const bool makes_target = n.node().is("ScatterNd");
+  const int indices = makes_target ? 0 : 1;
+  const DataType index_type = n.operands[indices].type();
+  keep_own_entries(n,
+                   localize_places(n, n.operands[indices], makes_target ? n.result_tensor() : 0,
+                                   n.sizes(indices).back().scale),
+                   indices, {indices + 1});
+  n.operands[indices] = n.builder().cast(n.operands[indices], index_type);
+  n.run_kernel();
+}
+
+void sparse_to_dense(NodeLowering& n) {
+  const int dense = n.result_tensor();
+  keep_own_entries(n, localize_places(n, n.operands[0], dense, n.rank(dense)), 0, {2});
+  n.run_kernel();
+}
+
+void ctc_loss(NodeLowering& n) {
+  keep_own_entries(n, localize_places(n, n.operands[1], n.result_tensor(), 2), 1, {2});
+  // The sequence that an empty shard is padded with needs a label, and a step for it.
+  LocalBuilder& b = n.builder();
+  const Size padded = b.maximum(b.subtract(1, n.extent(3, 0)), 0);
+  n.operands[1] = b.pad(n.operands[1], 2, 0, 0, padded);
+  n.operands[2] = b.pad(n.operands[2], 1, 0, 0, padded);
+  n.operands[3] = b.op("AddV2", {n.operands[3], b.scalar(padded, DataType::kInt32)});
+  n.run_kernel();
+}
+
+// Each shard reduces its own rows, and is neutral in the segments that it has no rows of.
+void sorted_segments(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const std::string_view op = n.node().op();
+  const int rank = n.rank(0);
+  const Value data = n.operands[0];
+  const Value zero = b.number(0, data.type());
+  const auto count = [&](Value ids) { return b.op("SegmentSum", {b.op("OnesLike", {ids}), ids}); };
+  const Value counts = count(n.operands[1]);
+  const Size segments = b.local_size(counts, 0);
+  const auto for_all_segments = [&](Value some, int its_rank) {
+    return b.pad(some, its_rank, 0, 0, b.subtract(segments, b.local_size(some, 0)));
+  };
+  const auto is_used = [&](Value of) {
+    return with_trailing(b, b.cast(of, DataType::kBool), rank - 1);
+  };
+  const Value ids = b.slice(n.operands[1], 1, 0, n.begin(0, 0), n.extent(0, 0));
+  Value own = for_all_segments(b.op(op == "SegmentMean" ? "SegmentSum" : op, {data, ids}), rank);
+  if (op == "SegmentMean") {
+    own = b.op("DivNoNan", {own, with_trailing(b, b.cast(counts, data.type()), rank - 1)});
+  } else if (op != "SegmentSum") {
+    Value neutral =
+        b.reduce(op.substr(std::size("Segment") - 1), b.slice(data, rank, 0, 0, 0), {0}, true);
+    if (op != "SegmentProd") neutral = b.op("SelectV2", {is_used(counts), neutral, zero});
+    own = b.op("SelectV2", {is_used(for_all_segments(count(ids), 1)), own, neutral});
+  }
+  n.results = {own};
+}
+
+// The rows of other shards are read from a row of zeros, so that means count them all.
+void sparse_segments(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const LocalIndices local = localize(n, n.operands[1], 0, 0);
+  const DataType type = local.offsets.type();
+  const Value missing =
+      b.op("SelectV2", {local.is_elsewhere, b.scalar(n.extent(0, 0), type), b.integer(-1, type)});
+  n.operands[0] = b.pad(n.operands[0], n.rank(0), 0, 0, 1);
+  n.operands[1] = b.op("SelectV2", {local.is_here, local.offsets, missing});
+  n.run_kernel();
+}
+
 // The kernel drops the rows of a negative segment.
 void unsorted_segments(NodeLowering& n) {
   LocalBuilder& b = n.builder();
@@ -67,17 +198,13 @@ void unsorted_segments(NodeLowering& n) {
 }
 
 void update_rows(NodeLowering& n) {
-  LocalBuilder& b = n.builder();
   int indices = 1;
   while (n.node().signature()->inputs[indices].name != "indices") ++indices;
-  const LocalIndices local = localize(n, n.operands[indices], 0, 0);
-  const Value kept = b.op("Where", {b.op("LogicalNot", {local.is_elsewhere})});
-  n.operands[indices] = local.offsets;
+  std::vector<int> values;
   for (int i = 1; i < n.node().num_inputs(); ++i) {
-    if (i == indices || (!n.facts(i).is_handle() && n.rank(i) > 0)) {
-      n.operands[i] = b.op("GatherNd", {n.operands[i], kept});
-    }
+    if (i != indices && !n.facts(i).is_handle()) values.push_back(i);
   }
+  keep_own_entries(n, localize(n, n.operands[indices], 0, 0), indices, values);
   infer_attrs_from_inputs(*n.run_kernel());
 }
 
@@ -90,13 +217,73 @@ void where(NodeLowering& n) {
                               0, n.bytes(0));
 }
 
+// For ops whose first results are sparse matrices with a row for each item of a batch: all their
+// indices, then their values, then their shapes.
+void sparse_rows(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const int batch = n.node().is("CTCGreedyDecoder") ? 1 : 0;
+  const AxisList axes = n.split(batch, 0).axes;
+  const size_t count =
+      n.node().op().starts_with("Parse") ? n.node().attr("sparse_types").types().size() : 1;
+  n.run_kernel();
+  for (size_t i = 0; i < count; ++i) {
+    const Value indices = b.op("AddV2", {n.results[i], b.vector({n.begin(batch, 0), 0})});
+    n.results[i] = b.all_gather(indices, axes, 0, n.bytes(batch));
+    n.results[count + i] = b.all_gather(n.results[count + i], axes, 0, n.bytes(batch));
+    Value& shape = n.results[2 * count + i];
+    const Value width = b.all_reduce(b.element(shape, 1).value, axes, Reduction::kMax, 0);
+    shape = b.vector({b.global_size(n.sizes(batch)[0]), Size(width)});
+  }
+}
+
+void diagonal(NodeLowering& n) {
+  const int half = n.rank(0) / 2;
+  for (const auto& [d, split] : n.layout(0).cuts()) {
+    n.operands[0] =
+        n.builder().slice(n.operands[0], 2 * half, half + d, n.begin(0, d), n.extent(0, d));
+  }
+  n.run_kernel();
+}
+
+// For ops some of whose results lack a split factor, and are the same on every shard.
+void kernel(NodeLowering& n) { n.run_kernel(); }
+
+// TensorFlow's shape inference for some ops goes wrong on sizes that it does not know, and a shard
+// has lost those of the whole tensor. Such an op is told the sizes that are not split, or nothing.
+void with_stated_shapes(NodeLowering& n) {
+  Dims sizes = n.sizes(0);
+  for (const Layout::Cut& cut : n.layout(0).cuts()) sizes[cut.dimension] = Dim::unknown();
+  n.operands[0] = n.builder().op("EnsureShape", {n.operands[0]},
+                                 {{"shape", attr::shape(Facts::of(sizes).static_shape())}});
+  n.run_kernel();
+}
+
+void with_hidden_shapes(NodeLowering& n) {
+  for (const int i : {0, 1}) {
+    n.operands[i] =
+        n.builder().op("PlaceholderWithDefault", {n.operands[i]}, {{"shape", attr::shape({})}});
+  }
+  n.run_kernel();
+}
+
 }  // namespace
 
 LoweringTable indexing_lowerings() {
   return {{"gather", gather},
           {"unsorted_segments", unsorted_segments},
           {"update_rows", update_rows},
-          {"where", where}};
+          {"where", where},
+          {"gather_nd", gather_nd},
+          {"scatter_nd", scatter_nd},
+          {"sparse_to_dense", sparse_to_dense},
+          {"ctc_loss", ctc_loss},
+          {"sorted_segments", sorted_segments},
+          {"sparse_segments", sparse_segments},
+          {"sparse_rows", sparse_rows},
+          {"diagonal", diagonal},
+          {"kernel", kernel},
+          {"with_stated_shapes", with_stated_shapes},
+          {"with_hidden_shapes", with_hidden_shapes}};
 }
 
 }  // namespace graphshard

@@ -98,6 +98,13 @@ struct Batch {
   Value total(Value per_channel) {
     return b.all_reduce(per_channel, axes, Reduction::kAdd, n.bytes(n.result_tensor(1)));
   }
+  // Given an empty volume, the kernel leaves its result in the 4 dimensions that it works in.
+  Node* run_kernel() {
+    Node* local = n.run_kernel();
+    if (n.rank(0) == 5)
+      n.results[0] = b.op("Reshape", {n.results[0], b.op("Shape", {n.operands[0]})});
+    return local;
+  }
   // Shaped to broadcast over the image.
   Value spread(Value per_channel) {
     for (int d = channel + 1; d < n.rank(0); ++d)
@@ -137,7 +144,7 @@ void batch_norm(NodeLowering& n) {
   const Value old_mean = n.operands[3];
   const Value old_variance = n.operands[4];
   if (!batch.needs_own_statistics()) {
-    n.run_kernel();
+    batch.run_kernel();
     // In inference these repeat the operands, but an empty shard would give NaN.
     for (int r = 1; r < 5 && !batch.axes.empty(); ++r)
       n.results[r] = r % 2 == 1 ? old_mean : old_variance;
@@ -147,7 +154,7 @@ void batch_norm(NodeLowering& n) {
   const auto [mean, variance] = batch_moments(batch, type);
   n.operands[3] = mean;
   n.operands[4] = variance;
-  n.run_kernel()->set_attr("is_training", attr::boolean(false));
+  batch.run_kernel()->set_attr("is_training", attr::boolean(false));
   const Size count = batch.count(false);
   const Value correction =
       b.op("RealDiv", {b.scalar(count, type), b.scalar(b.maximum(b.subtract(count, 1), 1), type)});
@@ -167,7 +174,7 @@ void batch_norm_grad(NodeLowering& n) {
   LocalBuilder& b = n.builder();
   Batch batch(n);
   if (!batch.needs_own_statistics()) {
-    n.run_kernel();
+    batch.run_kernel();
     for (const int r : {1, 2}) {
       Layout partial = n.layout(n.result_tensor(r));
       partial.set_partial(batch.axes.mask(), Reduction::kAdd);
@@ -182,7 +189,7 @@ void batch_norm_grad(NodeLowering& n) {
       "Rsqrt", {b.op("AddV2", {n.operands[4], b.number(n.node().attr("epsilon").real(), type)})});
   const Value to_offset = batch.total(batch.local_sum(gradient));
   const Value to_scale =
-      b.op("Mul", {batch.total(batch.local_sum(b.op("Mul", {gradient, centred}))), inverse});
+      b.op("MulNoNan", {inverse, batch.total(batch.local_sum(b.op("Mul", {gradient, centred})))});
   const Value count = b.scalar(b.maximum(batch.count(false), 1), type);
   const Value slope = b.op("RealDiv", {b.op("Mul", {to_scale, inverse}), count});
   const Value level = b.op("Sub", {gradient, batch.spread(b.op("RealDiv", {to_offset, count}))});

@@ -28,6 +28,7 @@ void mean(NodeLowering& n) {
     if (is_reduced[d]) count = b.multiply(count, b.global_size(n.sizes(0)[d]));
   }
   const DataType type = n.operands[0].type();
+  if (is_complex(type)) count = b.maximum(count, 1);  // Only a real mean of nothing is NaN.
   const DataType wide = is_integer(type) ? DataType::kInt64 : accumulation_type(type);
   Value sum = local_sum(n, b.cast(n.operands[0], wide));
   if (is_integer(type)) {
@@ -143,10 +144,14 @@ void cumulative(NodeLowering& n) {
   n.results[0] = b.slice(n.results[0], rank, d, reverse ? 0 : 1, n.extent(0, d));
 }
 
+// The op has no kernel: TensorFlow rewrites it, but not inside a function.
+void accumulate(NodeLowering& n) { n.results = {n.builder().op("AddN", n.operands)}; }
+
 }  // namespace
 
 LoweringTable reduction_lowerings() {
   return {{"mean", mean},
+          {"accumulate", accumulate},
           {"euclidean_norm", euclidean_norm},
           {"broadcast_gradient", broadcast_gradient},
           {"arg_extremum", arg_extremum},

@@ -1,4 +1,7 @@
 // Each shard of the result fetches the elements that it is made of, and the op then runs locally.
+#include <array>
+#include <functional>
+
 #include "ops/slice_geometry.h"
 #include "spmd/lowerings.h"
 
@@ -59,15 +62,116 @@ void slice(NodeLowering& n) {
   n.run_kernel();
 }
 
-void strided_slice(NodeLowering& n) {
-  const int source = n.node().is("StridedSliceGrad") ? n.result_tensor() : 0;
-  const std::vector<SliceStep> steps = strided_slice_steps(
-      n.node(), n.sizes(source), known_elements(n, 1), known_elements(n, 2), known_elements(n, 3));
-  int64_t unbounded = 0;
-  for (const int position : fetch_for_steps(n, source, steps)) unbounded |= int64_t{1} << position;
-  Node* local = n.run_kernel();
+std::vector<SliceStep> steps_over(NodeLowering& n, int source) {
+  return strided_slice_steps(n.node(), n.sizes(source), known_elements(n, 1), known_elements(n, 2),
+                             known_elements(n, 3));
+}
+
+void change_masks(Node& local, int64_t unbounded, int64_t bounded) {
   for (const char* mask : {"begin_mask", "end_mask"}) {
-    local->set_attr(mask, attr::integer(local->attr(mask).integer() | unbounded));
+    local.set_attr(mask, attr::integer((local.attr(mask).integer() | unbounded) & ~bounded));
+  }
+}
+
+// Where an index lies in each shard; just past its end if it is another's.
+Size place_in_shard(NodeLowering& n, int tensor, int d, int64_t index) {
+  std::vector<int64_t> places;
+  for (const Range& own : ranges_of(n, tensor, d)) {
+    places.push_back(index >= own.begin && index < own.end ? index - own.begin : own.length());
+  }
+  return n.builder().per_shard(n.split(tensor, d).axes, places);
+}
+
+// Cuts each indexed dimension that is split down to the one element, or to a zero.
+void pick_indices(NodeLowering& n, const std::vector<SliceStep>& steps) {
+  LocalBuilder& b = n.builder();
+  std::vector<Size> begins;
+  int d = -1;
+  for (const SliceStep& step : steps) {
+    if (step.kind != SliceStep::Kind::kNewAxis) ++d;
+    if (step.kind != SliceStep::Kind::kIndex || n.split(0, d).is_whole()) continue;
+    const Size place = place_in_shard(n, 0, d, step.first);
+    const Size length = b.minimum(b.subtract(n.extent(0, d), place), 1);
+    const Value picked = b.slice(n.operands[0], n.rank(0), d, place, length);
+    n.operands[0] = b.pad(picked, n.rank(0), d, 0, b.subtract(1, length));
+    if (begins.empty()) begins = n.elements(1);
+    begins[step.position] = 0;
+  }
+  if (!begins.empty()) n.set_elements(1, begins);
+}
+
+void strided_slice(NodeLowering& n) {
+  const std::vector<SliceStep> steps = steps_over(n, 0);
+  int64_t unbounded = 0;
+  for (const int position : fetch_for_steps(n, 0, steps)) unbounded |= int64_t{1} << position;
+  pick_indices(n, steps);
+  change_masks(*n.run_kernel(), unbounded, 0);
+}
+
+// The elements of a slice that lie in one shard of its source, and bounds that take them there.
+struct SliceOfShard {
+  SliceOfShard(const SliceStep& step, Range own) {
+    const int64_t stride = std::abs(step.stride);
+    const auto reaching = [&](int64_t distance) {
+      return std::min((std::max<int64_t>(distance, 0) + stride - 1) / stride, step.length.scale);
+    };
+    taken = step.stride > 0
+                ? Range{reaching(own.begin - step.first), reaching(own.end - step.first)}
+                : Range{reaching(step.first - own.end + 1), reaching(step.first - own.begin + 1)};
+    if (taken.length() == 0) return;
+    begin = step.first + taken.begin * step.stride - own.begin;
+    end = begin + (taken.length() - 1) * step.stride + (step.stride > 0 ? 1 : -1);
+    if (end < 0) end -= own.length();  // A negative bound counts from the end.
+  }
+
+  Range taken;
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+void strided_slice_grad(NodeLowering& n) {
+  constexpr int kGradient = 4;
+  LocalBuilder& b = n.builder();
+  const int result = n.result_tensor();
+  std::vector<Size> shape = n.local_shape(n.rule().shape_operands[0]);
+  std::vector<Size> begins = n.elements(1);
+  std::vector<Size> ends = n.elements(2);
+  std::vector<int> lengthened;
+  int64_t unbounded = 0;
+  int64_t bounded = 0;
+  int d = -1;
+  int sliced = -1;
+  for (const SliceStep& step : steps_over(n, result)) {
+    if (step.kind != SliceStep::Kind::kNewAxis) ++d;
+    if (step.kind != SliceStep::Kind::kIndex) ++sliced;
+    if (step.kind == SliceStep::Kind::kNewAxis || step.position < 0) continue;
+    const AxisList axes = n.split(result, d).axes;
+    if (axes.empty()) continue;
+    (step.takes_all ? unbounded : bounded) |= int64_t{1} << step.position;
+    if (step.kind == SliceStep::Kind::kIndex) {
+      begins[step.position] = place_in_shard(n, result, d, step.first);
+      shape[d] = b.add(shape[d], 1);
+      lengthened.push_back(d);
+    } else if (!step.takes_all) {
+      std::vector<Range> taken;
+      std::array<std::vector<int64_t>, 2> bounds;
+      for (const Range& own : ranges_of(n, result, d)) {
+        const SliceOfShard part(step, own);
+        taken.push_back(part.taken);
+        bounds[0].push_back(part.begin);
+        bounds[1].push_back(part.end);
+      }
+      n.operands[kGradient] = fetch_for(n, kGradient, sliced, taken, std::identity());
+      begins[step.position] = b.per_shard(axes, bounds[0]);
+      ends[step.position] = b.per_shard(axes, bounds[1]);
+    }
+  }
+  if (!lengthened.empty()) n.set_elements(0, shape);
+  if (bounded != 0) n.set_elements(1, begins);
+  if (bounded != 0) n.set_elements(2, ends);
+  change_masks(*n.run_kernel(), unbounded, bounded);
+  for (const int longer : lengthened) {
+    n.results[0] = b.slice(n.results[0], n.rank(result), longer, 0, n.extent(result, longer));
   }
 }
 
@@ -91,6 +195,86 @@ void pad(NodeLowering& n) {
     after = n.builder().per_shard(split.axes, afters);
   }
   n.set_elements(1, amounts);
+  n.run_kernel();
+}
+
+void mirror_pad(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const int64_t edge = n.node().attr("mode").string() == "REFLECT" ? 1 : 0;
+  std::vector<Size> amounts = n.elements(1);
+  std::vector<int> lengthened;
+  for (const Layout::Cut& cut : n.layout(0).cuts()) {
+    const int d = cut.dimension;
+    if (!n.rule().factors[n.rule().factor_of(0, d)].resizes) continue;
+    const int64_t before = std::exchange(amounts[2 * static_cast<size_t>(d)], 0).number;
+    const int64_t after = std::exchange(amounts[2 * static_cast<size_t>(d) + 1], 0).number;
+    const int64_t end = before + n.sizes(0)[d].scale;
+    const std::vector<Range> outs = ranges_of(n, n.result_tensor(), d);
+    // Element i of the result's `margin` is element `sum - 1 - i` of the operand.
+    const auto mirrored = [&](Range margin, int64_t sum) {
+      const Value piece = fetch_for(n, 0, d, outs, [&](Range out) {
+        return Range{sum - out.within(margin).end, sum - out.within(margin).begin};
+      });
+      return b.op("ReverseV2", {piece, b.integers({d})});
+    };
+    const Value first = mirrored({0, before}, before + edge);
+    const Value middle = fetch_for(n, 0, d, outs, [&](Range out) { return out.shifted(-before); });
+    n.operands[0] =
+        b.concat({first, middle, mirrored({end, end + after}, 2 * end - before - edge)}, d);
+    if (b.may_be_shorter(n.sizes(n.result_tensor())[d], cut.split, 1)) {
+      n.operands[0] = b.pad(n.operands[0], n.rank(0), d, 0, 1);
+      lengthened.push_back(d);
+    }
+  }
+  n.set_elements(1, amounts);
+  n.run_kernel();
+  for (const int d : lengthened) {
+    n.results[0] = b.slice(n.results[0], n.rank(0), d, 0, n.extent(n.result_tensor(), d));
+  }
+}
+
+// A shard of a repeated dimension needs all of the operand's, or most of it.
+void tile(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const int result = n.result_tensor();
+  std::vector<Size> counts = n.local_shape(n.rule().shape_operands[0]);
+  for (const auto& [d, split] : n.layout(0).cuts()) {
+    if (!n.rule().factors[n.rule().factor_of(0, d)].resizes) continue;
+    const Size first = n.begin(result, d);
+    const Value end = b.scalar(b.add(first, n.extent(result, d)));
+    const Value places = b.op("Range", {b.scalar(first), end, b.scalar(1)});
+    const Value sources = b.op("FloorMod", {places, b.scalar(n.sizes(0)[d].scale)});
+    const Value whole = b.all_gather(n.operands[0], split.axes, d, n.bytes(0));
+    n.operands[0] = b.op("GatherV2", {whole, sources, b.integer(d)});
+    counts[d] = 1;
+  }
+  n.set_elements(1, counts);
+  n.run_kernel();
+}
+
+void space_to_batch(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const int result = n.result_tensor();
+  const int64_t batch = n.sizes(0)[0].scale;
+  n.run_kernel();
+  std::vector<Value> pieces;
+  for (int64_t place = 0; place * batch < n.sizes(result)[0].scale; ++place) {
+    const Size length = n.extent(0, 0);
+    n.operands[0] = b.slice(n.results[0], n.rank(0), 0, b.multiply(length, place), length);
+    pieces.push_back(fetch_for(n, 0, 0, ranges_of(n, result, 0),
+                               [&](Range out) { return out.shifted(-place * batch); }));
+  }
+  n.results[0] = b.concat(pieces, 0);
+}
+
+void batch_to_space(NodeLowering& n) {
+  const int result = n.result_tensor();
+  std::vector<Value> pieces;
+  for (int64_t first = 0; first < n.sizes(0)[0].scale; first += n.sizes(result)[0].scale) {
+    pieces.push_back(
+        fetch_for(n, 0, 0, ranges_of(n, result, 0), [&](Range out) { return out.shifted(first); }));
+  }
+  n.operands[0] = n.builder().concat(pieces, 0);
   n.run_kernel();
 }
 
@@ -127,7 +311,16 @@ void reverse(NodeLowering& n) {
       return Range{size - out.end, size - out.begin};
     });
   }
-  n.run_kernel();
+  if (n.node().is("ReverseV2")) {
+    n.run_kernel();
+    return;
+  }
+  // The older kernel refuses an empty shard.
+  std::vector<int64_t> reversed;
+  for (int d = 0; d < std::ssize(n.facts(1).contents); ++d) {
+    if (!n.facts(1).contents[d].is(0)) reversed.push_back(d);
+  }
+  n.results = {n.builder().op("ReverseV2", {n.operands[0], n.builder().integers(reversed)})};
 }
 
 void roll(NodeLowering& n) {
@@ -152,10 +345,18 @@ void roll(NodeLowering& n) {
 }  // namespace
 
 LoweringTable slicing_lowerings() {
-  return {{"slice", slice}, {"strided_slice", strided_slice},
-          {"pad", pad},     {"concat", concat},
-          {"split", split}, {"reverse", reverse},
-          {"roll", roll}};
+  return {{"slice", slice},
+          {"strided_slice", strided_slice},
+          {"pad", pad},
+          {"concat", concat},
+          {"split", split},
+          {"reverse", reverse},
+          {"roll", roll},
+          {"strided_slice_grad", strided_slice_grad},
+          {"mirror_pad", mirror_pad},
+          {"tile", tile},
+          {"space_to_batch", space_to_batch},
+          {"batch_to_space", batch_to_space}};
 }
 
 }  // namespace graphshard

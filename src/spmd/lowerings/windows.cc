@@ -75,6 +75,10 @@ class WindowLowering {
     }
     if (!image_shape_.empty()) n_.set_elements(roles_.image_shape, image_shape_);
     Node* local = n_.run_kernel();
+    // TensorFlow infers the wrong rank for this op if it does not know the image's size.
+    if (local->is("ExtractVolumePatches")) {
+      n_.results[0] = b_.op("PlaceholderWithDefault", n_.results, {{"shape", attr::shape({})}});
+    }
     if (pads_exactly) {
       local->set_attr("padding", attr::string("VALID"));
       local->remove_attr("explicit_paddings");

@@ -1,0 +1,163 @@
+#include "graphshard/op_list.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "ops/description.h"
+#include "support/text.h"
+
+namespace graphshard {
+namespace {
+
+constexpr std::string_view kPageHead = R"(# Ops
+
+`graphshard ops --markdown` writes this page from the tables in `src/ops`.
+
+{} ops have a rule, and run on shards. Any other op runs whole on gathered inputs, and the summary of
+`shard` says so. An op with a rule also runs whole where the rule needs a rank, an axis or a bound that
+only the run gives.
+
+## Reading a rule
+
+`i k, k j -> i j; sum k` lists the dimensions of the operands, then those of the results. The last
+pattern on each side serves for any tensors that follow.
+
+| Text | Meaning |
+|---|---|
+| a name | a dimension that can be split |
+| `_`, `3` | a dimension that stays whole |
+| `...`, `*` | any number of dimensions: the same in all operands, or broadcast between them |
+| `-` | a tensor that stays whole |
+| `shape h w`, `size s` | an operand that gives sizes |
+| `sum k`, `max k`, ... | results that lack `k` are combined across its shards |
+| `whole k` | `k` is never split |
+| `nonempty k` | an empty shard of `k` is padded for the kernel |
+| `code NAME k` | splitting `k` takes the code of that name in `src/spmd/lowerings` |
+| `swap`, `channels` | attrs transpose an operand, or put the channels first |
+| `linear`, `additive` | a pending sum can wait until after the op |
+
+To add an op, put it in a table and give it a row in `tests/python/op_cases`. An element-wise op needs
+no such row. `OPS='Conv*' pytest tests/python/test_ops.py` tests some ops against TensorFlow.
+)";
+
+struct Unlisted {
+  std::string_view reason;
+  std::string_view ops;
+};
+
+constexpr std::array kRewritten = {
+    Unlisted{"Control flow and calls: what is inside them is split",
+             "Case ControlTrigger Enter Exit IdentityN If LoopCond Merge NextIteration NoOp "
+             "PartitionedCall RefSwitch StatefulPartitionedCall StatelessCase StatelessIf "
+             "StatelessWhile Switch While"},
+    Unlisted{"Reference variables: they become resource variables, which are split",
+             "Apply* Assign AssignAdd AssignSub IsVariableInitialized Scatter* SparseApply* "
+             "Variable VariableV2"},
+    Unlisted{"TPU ops: `lower` replaces them", "ConfigureDistributedTPU TPU*"},
+};
+
+constexpr std::array kCommonWholeOps = {
+    Unlisted{"They have no operand to split; each device keeps its part of the result",
+             "Const Placeholder PlaceholderWithDefault Range"},
+    Unlisted{"They work on a few numbers or names",
+             "BroadcastGradientArgs ConcatOffset InvertPermutation RngReadAndSkip ShardedFilename "
+             "StatelessRandomGetKeyCounter"},
+    Unlisted{"Each result depends on all the elements before it",
+             "LogUniformCandidateSampler SparseFillEmptyRows StringNGrams Unique"},
+    Unlisted{"They read or make one string",
+             "DecodeWav HistogramSummary MergeSummary ParseSingleExample ScalarSummary "
+             "StringFormat"},
+    Unlisted{"They have a side effect, which must happen once",
+             "Assert FlushSummaryWriter MatchingFiles MergeV2Checkpoints PrintV2 SummaryWriter "
+             "WriteSummary"},
+    Unlisted{"They use a table, queue, batcher or input pipeline, which lives on one device",
+             "*Dataset* BatchFunction FIFOQueueV2 HashTableV2 InitializeTableFromTextFileV2 "
+             "Iterator* LookupTable* MakeIterator OneShotIterator Queue*"},
+    Unlisted{"They keep state for their gradient in a form that only cuDNN knows", "CudnnRNN*"},
+};
+
+std::string in_code(const auto& names) { return fmt::format("`{}`", join(names, "` `")); }
+
+std::string table_of(std::string_view title, std::span<const Unlisted> groups) {
+  std::string text = fmt::format("\n## {}\n\n| Why | Ops |\n|---|---|\n", title);
+  for (const Unlisted& group : groups) {
+    text += fmt::format("| {} | {} |\n", group.reason, in_code(split(group.ops, ' ')));
+  }
+  return text;
+}
+
+std::map<std::string_view, const OpList::Row*> rows_by_op(const OpList& list) {
+  std::map<std::string_view, const OpList::Row*> sorted;
+  for (const OpList::Row& row : list.rows) {
+    for (const std::string& op : row.ops) sorted[op] = &row;
+  }
+  return sorted;
+}
+
+size_t count_split(const OpList& list) {
+  size_t count = 0;
+  for (const OpList::Row& row : list.rows) count += row.splits ? row.ops.size() : 0;
+  return count;
+}
+
+}  // namespace
+
+OpList list_ops() {
+  OpList list;
+  for (const OpFamily& family : op_families()) {
+    for (const OpRow& row : family.rows) {
+      const std::vector<std::string_view> ops = split(row.ops, ' ');
+      list.rows.push_back({std::string(family.name),
+                           {ops.begin(), ops.end()},
+                           std::string(trim(row.notation)),
+                           row.notation.find("->") != std::string_view::npos,
+                           !family.name.empty() && !row.notation.empty()});
+    }
+  }
+  return list;
+}
+
+std::string OpList::to_text() const {
+  std::string text;
+  for (const auto& [op, row] : rows_by_op(*this)) {
+    if (row->splits) text += fmt::format("{:<44} {}\n", op, row->description);
+  }
+  return text + fmt::format("{} ops can be split; any other runs whole.\n", count_split(*this));
+}
+
+// The tables' text holds nothing that JSON escapes.
+std::string OpList::to_json() const {
+  std::vector<std::string> entries;
+  for (const auto& [op, row] : rows_by_op(*this)) {
+    entries.push_back(
+        fmt::format(R"(  {{"op": "{}", "family": "{}", "description": "{}", "splits": {}}})", op,
+                    row->family, row->description, row->splits));
+  }
+  return fmt::format("[\n{}\n]", join(entries, ",\n"));
+}
+
+std::string OpList::to_markdown() const {
+  std::string text = fmt::format(kPageHead, count_split(*this));
+  std::string_view family;
+  for (const Row& row : rows) {
+    if (!row.splits) continue;
+    if (std::exchange(family, row.family) != row.family) {
+      text += fmt::format("\n## {}\n\n| Ops | What can be split |\n|---|---|\n", family);
+    }
+    text += fmt::format("| {0} | {1}{2}{1} |\n", in_code(row.ops), row.is_notation ? "`" : "",
+                        row.description);
+  }
+  std::vector<std::string_view> shaped;
+  for (const auto& [op, row] : rows_by_op(*this)) {
+    if (!row->splits) shaped.push_back(op);
+  }
+  return text + table_of("Ops that need no rule", kRewritten) +
+         table_of("Common ops that run whole", kCommonWholeOps) +
+         fmt::format(
+             "\nThe tables give the results' shapes of these whole ops, so that what follows "
+             "them can be split:\n\n{}\n",
+             in_code(shaped));
+}
+
+}  // namespace graphshard
