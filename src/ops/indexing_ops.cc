@@ -61,8 +61,12 @@ void gather_nd(OpContext& c) {
 
 // Binds the updates of an N-d scatter into `target`, and returns the axes that count them.
 Axes bind_scattered(OpContext& c, int indices, int updates, const Axes& target) {
+  const Facts& places = c.facts(indices);
+  if (places.rank() < 2 || !places.dims.back().is_static() || !c.facts(updates).has_rank) {
+    for (const Axis& axis : target) c.keep_whole(axis);
+    return {};
+  }
   const size_t depth = index_depth(c, indices, target.size());
-  if (c.rank(indices) < 2) throw NoRule{"its indices are a vector"};
   for (const Axis& axis : part(target, 0, depth)) c.needs_code(axis);
   c.lower_with("scatter_nd");
   Axes picks = c.operand(indices);

@@ -33,7 +33,13 @@ void quantize_and_dequantize(OpContext& c) {
   const Axes axes = c.operand(0);
   const int64_t along = c.attr("axis").integer();
   for (int64_t d = 0; d < std::ssize(axes); ++d) {
-    if (d != along) c.keep_whole(axes[d]);
+    // The kernel ignores the ranges, but TensorFlow checks their sizes.
+    const Dims channel = {axes[d].size};
+    if (d == along && c.facts(1).dims == channel && c.facts(2).dims == channel) {
+      bind_range(c, axes, 1);
+    } else {
+      c.keep_whole(axes[d]);
+    }
   }
   c.result(0, axes);
 }

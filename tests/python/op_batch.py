@@ -12,6 +12,8 @@ from op_cases.language import Calc, Case, evaluate, letter_in
 v1 = tf.compat.v1
 # The last version of graphs in which every op of the tables was allowed.
 OLD_PRODUCER = 6
+# TensorFlow's own shape inference is wrong where it does not know their diagonals' sizes.
+NEED_STATED_SIZES = {"MatrixDiagV2", "MatrixDiagV3", "MatrixSetDiagV2", "MatrixSetDiagV3"}
 # Given a batch of 0, TensorFlow's own results are unset, NaN or of the wrong rank.
 GARBLE_EMPTY_BATCHES = {
     "BlockLSTMGrad",
@@ -180,6 +182,8 @@ def open_session(graph):
 
 
 def applies(case, mode):
+    if mode.unknown == "." and set(case.ops) & NEED_STATED_SIZES:
+        return False
     if mode.unknown == "n":
         variables = [t for t in case.tensors.values() if t.is_variable]
         return "n" in case.letters and not any("n" in t.dims for t in variables)
