@@ -1,6 +1,7 @@
 """--shard-update, --shard-weights, loops and tables: each trains beside its original."""
 
 import dataclasses
+import itertools
 import json
 import math
 import re
@@ -26,7 +27,7 @@ IDS = np.array([7, ROWS - 1, 7, 0, 2500, 7, 4000, 1251, 1250, 3], "i4")
 
 class Net(tf.Module):
     def __init__(self, sizes=(12, 22, 9)):
-        shapes = list(zip(sizes, sizes[1:], strict=False))
+        shapes = list(itertools.pairwise(sizes))
         self.w = [tf.Variable(floats(*s), name=f"w{i}") for i, s in enumerate(shapes)]
         self.m = [tf.Variable(tf.zeros(s), name=f"m{i}") for i, s in enumerate(shapes)]
 
