@@ -47,6 +47,7 @@ class Propagation {
     if (given.batch_axis >= 0) split_batches_again(given);
     for (const auto& [variable, layout] : given.variables) give(variable, layout);
     settle();
+    split_dense_gradients();
     if (!given.spread.axes.empty()) spread_update(given.spread);
   }
 
@@ -138,6 +139,7 @@ class Propagation {
     const Rule& rule = facts_.rule(node);
     if (rule.takes_any_layout || facts_.runs_once(node)) return;
     Link link{&rule, static_cast<uint32_t>(link_slots_.size()), node.num_inputs()};
+    if (rule.lowering == "unsorted_segments") segment_sums_.push_back(slot(node.output()));
     link.is_in_update = layouts_.is_in_update(node);
     for (const Value input : node.inputs()) link_slots_.push_back(slot(input));
     for (int i = 0; i < node.num_outputs(); ++i) link_slots_.push_back(slot(node.output(i)));
@@ -247,6 +249,22 @@ class Propagation {
     if (changed) wake(number);
   }
 
+  // A table's gradient that is made dense only for its norm meets nothing that would split it.
+  void split_dense_gradients() {
+    if (segment_sums_.empty()) return;
+    absl::flat_hash_map<Dims, const Layout*> tables;
+    for (size_t variable = 0; variable < facts_.program().variables.size(); ++variable) {
+      const Slot& table = slots_[variable];
+      if (table.sizes.size() > 1 && !table.layout.is_whole())
+        tables.try_emplace(table.sizes, &table.layout);
+    }
+    for (const uint32_t number : segment_sums_) {
+      const auto table = tables.find(slots_[number].sizes);
+      if (table != tables.end()) extend(number, *table->second);
+    }
+    settle();
+  }
+
   void spread_update(const Spread& spread) {
     is_spreading_ = true;
     std::vector<bool> was_given;
@@ -263,6 +281,7 @@ class Propagation {
     settle();
     for (const auto& [tensor, layout] : spread.tensors) extend(slot(tensor), layout);
     settle();
+    split_dense_gradients();
     for (size_t number = 0; number < slots_.size(); ++number)
       slots_[number].is_given = was_given[number];
   }
@@ -325,6 +344,7 @@ class Propagation {
   std::priority_queue<uint32_t, std::vector<uint32_t>, std::greater<>> reducing_;
   std::priority_queue<std::pair<double, uint32_t>> conflicts_;
   std::vector<LaidOutTensor> tensors_;
+  std::vector<uint32_t> segment_sums_;
   bool is_spreading_ = false;
 };
 

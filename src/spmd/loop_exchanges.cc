@@ -2,6 +2,8 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <optional>
+
 #include "ir/builder.h"
 #include "ir/traversal.h"
 #include "ops/description.h"
@@ -41,10 +43,32 @@ bool always_runs(const Node& loop) {
   return go_on.is("Const") && go_on.attr("value").tensor().integers() == std::vector<int64_t>{1};
 }
 
+// The edge by which a sum over devices, which nothing else uses, comes to a write: directly, or
+// through a scaling by a constant.
+std::optional<Use> edge_from_sum(const Node& write) {
+  const Node& change = *write.input(1).node;
+  if (change.uses().size() != 1) return std::nullopt;
+  const auto is_sum = [](const Node& node) {
+    return node.is(kAllReduceOp) && reduction_of(node) == Reduction::kAdd &&
+           node.uses().size() == 1;
+  };
+  if (is_sum(change)) return change.uses()[0];
+  const bool divides = change.is("RealDiv") && is_floating(write.input(1).type());
+  for (int i = 0; i < (change.is("Mul") ? 2 : divides ? 1 : 0); ++i) {
+    const Node& term = *change.input(i).node;
+    if (is_sum(term) && change.input(1 - i).node->is("Const")) return term.uses()[0];
+  }
+  return std::nullopt;
+}
+
 class LoopExchanges {
  public:
   LoopExchanges(Node& loop, const LocalProgram& program, const Mesh& mesh)
-      : loop_(loop), body_(*regions_of(loop)[0]), program_(program), mesh_(mesh) {
+      : loop_(loop),
+        body_(*regions_of(loop)[0]),
+        outer_(loop.graph(), loop.name()),
+        program_(program),
+        mesh_(mesh) {
     effects_.add(body_);
   }
 
@@ -128,19 +152,23 @@ class LoopExchanges {
   bool only_adds_a_sum(const Node& write) const {
     if (!write.is("AssignAddVariableOp") && !write.is("AssignSubVariableOp")) return false;
     const LoopEffects::Accesses* accesses = accesses_of(write.input(0));
-    const Node& sum = *write.input(1).node;
     return accesses != nullptr && accesses->count == 1 && write.controls().empty() &&
-           sum.is(kAllReduceOp) && reduction_of(sum) == Reduction::kAdd && sum.uses().size() == 1;
+           edge_from_sum(write).has_value();
   }
 
+  // Each device carries its own running totals through the loop.
   void sink() {
     std::vector<Node*> writes = body_.body().nodes();
     std::erase_if(writes, [&](const Node* node) { return !only_adds_a_sum(*node); });
     if (writes.empty()) return;
     std::vector<Use> later(loop_.uses().begin(), loop_.uses().end());
     std::erase_if(later, [](Use use) { return !use.is_control(); });
-    for (Node*& write : writes) write = sink_write(*write);
-    Node* done = Builder(loop_.graph(), loop_.name()).after(writes);
+    std::vector<Value> zeros;
+    for (const Node* write : writes) zeros.push_back(zeros_like(*write->input(0).node));
+    int carried = num_carried(loop_);
+    add_carried(zeros);
+    for (Node*& write : writes) write = sink_write(*write, carried++);
+    Node* done = outer_.after(writes);
     for (const Use use : later) {
       use.user->remove_control(&loop_);
       use.user->add_control(done);
@@ -148,40 +176,48 @@ class LoopExchanges {
     prune(body_.body());
   }
 
-  // Each device carries its own running total through the loop. Returns the write after the loop.
-  Node* sink_write(Node& write) {
-    Builder outer(loop_.graph(), loop_.name());
-    const Node& handle = *write.input(0).node;
-    const Node& sum = *write.input(1).node;
-    const Value variable = loop_.graph().add_copy(handle, handle.name())->output();
-    Node* before =
-        outer.node("ReadVariableOp", {variable}, {{"dtype", attr::copy(handle.attr("dtype"))}});
-    for (Node* earlier : loop_.controls()) before->add_control(earlier);
-    const Value total = add_carried(outer.op("ZerosLike", {before->output()}));
-    body_.add_result("next",
-                     Builder(body_.body(), write.name()).op("AddV2", {total, sum.input(0)}));
-    Node* summed = loop_.graph().add_copy(sum, sum.name());
-    summed->add_input(loop_.output(loop_.num_outputs() - 1));
-    body_.body().remove(&write);
-    return outer.node(write.op(), {variable, summed->output()});
+  Value outer_handle(const Node& handle) {
+    return loop_.graph().add_copy(handle, handle.name())->output();
   }
 
-  // Returns the body's argument. The caller adds the result.
-  Value add_carried(Value initial) {
+  Value zeros_like(const Node& handle) {
+    Node* read = outer_.node("ReadVariableOp", {outer_handle(handle)},
+                             {{"dtype", attr::copy(handle.attr("dtype"))}});
+    for (Node* earlier : loop_.controls()) read->add_control(earlier);
+    return outer_.op("ZerosLike", {read->output()});
+  }
+
+  // The body gets the arguments; its results are the caller's to add.
+  void add_carried(const std::vector<Value>& initial) {
     const int place = num_carried(loop_);
-    Node* arg = body_.add_arg("carried", initial.type());
+    for (const Value value : initial) body_.add_arg("carried", value.type());
     std::vector<Node*> args = body_.args();
-    std::rotate(args.begin() + place, args.end() - 1, args.end());
+    std::rotate(args.begin() + place, args.end() - std::ssize(initial), args.end());
     body_.set_args(std::move(args));
     std::vector<Value> operands(loop_.inputs().begin(), loop_.inputs().end());
-    operands.insert(operands.begin() + place, initial);
-    loop_.set_attr("T", attr::types(types_of(std::span(operands).first(place + 1))));
+    operands.insert(operands.begin() + place, initial.begin(), initial.end());
+    loop_.set_attr("T", attr::types(types_of(std::span(operands).first(place + initial.size()))));
     loop_.set_inputs(operands);
-    return arg->output();
+  }
+
+  // Returns the write after the loop.
+  Node* sink_write(Node& write, int carried) {
+    const Use edge = *edge_from_sum(write);
+    const Node& sum = *edge.user->input(edge.input).node;
+    edge.user->set_input(edge.input, sum.input(0));
+    const Value total = body_.args()[carried]->output();
+    body_.add_result("next",
+                     Builder(body_.body(), write.name()).op("AddV2", {total, write.input(1)}));
+    Node* summed = loop_.graph().add_copy(sum, sum.name());
+    summed->add_input(loop_.output(carried));
+    Node* sunk = outer_.node(write.op(), {outer_handle(*write.input(0).node), summed->output()});
+    body_.body().remove(&write);
+    return sunk;
   }
 
   Node& loop_;
   Function& body_;
+  Builder outer_;
   const LocalProgram& program_;
   const Mesh& mesh_;
   LoopEffects effects_;

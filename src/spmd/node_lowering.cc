@@ -206,6 +206,9 @@ bool NodeLowering::is_padded(int factor) const {
 void NodeLowering::note_if_whole() {
   if (std::any_of(assignment_.begin(), assignment_.end(), [](Split s) { return !s.is_whole(); }))
     return;
+  // Gathering a weight's change is how a spread update ends.
+  if (node_.num_outputs() == 0 && !runs_once_ && region_.partitioning().layouts.is_in_update(node_))
+    return;
   WholeOp whole{node_.origin(), node_.op(), std::string(rule_.why_whole), 0};
   for (int i = 0; i < node_.num_inputs(); ++i) {
     const Value operand = node_.input(i);

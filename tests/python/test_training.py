@@ -230,8 +230,8 @@ def test_accumulating_gradients_in_a_loop_needs_no_exchange(train, times):
 
     def accumulate(x):
         loss, gradients = net.gradients(x)
-        for m, g in zip(net.m, gradients, strict=True):
-            m.assign_add(g)
+        net.m[0].assign_add(gradients[0])
+        net.m[1].assign_sub(gradients[1] / -4)
         return loss
 
     def step(x):
@@ -310,6 +310,6 @@ def test_no_device_ever_holds_a_whole_table_or_its_gradient(train, optimizer, fl
             table.assign_sub(momentum.assign(0.9 * momentum + tf.convert_to_tensor(gradient)))
         else:
             sparse.apply_gradients([(gradient, table)])
-        return loss
+        return loss + tf.norm(tf.convert_to_tensor(gradient))
 
     assert train(module, step, *flags, x=IDS).largest_tensor(IDS) < ROWS * 8 / 3
