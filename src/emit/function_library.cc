@@ -22,6 +22,16 @@ void note_statefulness(Function& function) {
   }));
 }
 
+Node* partitioned_call(Builder& builder, Function& function, const std::vector<Value>& inputs) {
+  std::vector<DataType> results;
+  for (const ArgSignature& result : function.signature().outputs) results.push_back(result.type);
+  return builder.node(function.is_stateful() ? "StatefulPartitionedCall" : "PartitionedCall",
+                      inputs,
+                      {{"f", attr::function({function.name()})},
+                       {"Tout", attr::types(results)},
+                       {"config_proto", attr::string(without_optimizer())}});
+}
+
 Function& FunctionLibrary::add(std::string_view name, const std::function<void(Function&)>& fill) {
   Function& function = *output_.add_function(fmt::format("graphshard_{}", name));
   fill(function);
@@ -53,13 +63,7 @@ Node* FunctionLibrary::call(Builder& builder, Function& function,
   // A call by name starts sooner, but all of its function must run on the one device. It cannot
   // stand in another function that is called by name: tf.saved_model.load would not find it.
   if (!target_.has_gpus) return builder.node(function.name(), inputs);
-  std::vector<DataType> results;
-  for (const ArgSignature& result : function.signature().outputs) results.push_back(result.type);
-  return builder.node(function.is_stateful() ? "StatefulPartitionedCall" : "PartitionedCall",
-                      inputs,
-                      {{"f", attr::function({function.name()})},
-                       {"Tout", attr::types(results)},
-                       {"config_proto", attr::string(without_optimizer())}});
+  return partitioned_call(builder, function, inputs);
 }
 
 void FunctionLibrary::bring_functions_of(const Node& node) {

@@ -43,6 +43,9 @@ class FunctionLibrary {
   absl::flat_hash_map<std::string, Function*> shared_;
 };
 
+// A call whose function may use several devices, and which Grappler does not go over again.
+Node* partitioned_call(Builder& builder, Function& function, const std::vector<Value>& inputs);
+
 // Marks a function stateful if any of its nodes is.
 void note_statefulness(Function& function);
 
