@@ -19,6 +19,7 @@ void add_entry_arguments(Command& command, std::vector<std::string>& feeds,
 void add_json_argument(Command& command, bool& json);
 
 void define_shard_command(Command& command);
+void define_lower_command(Command& command);
 void define_opt_command(Command& command);
 void define_inspect_command(Command& command);
 void define_ops_command(Command& command);

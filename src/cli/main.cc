@@ -7,6 +7,7 @@ int main(int argc, char** argv) {
   using namespace graphshard;
   const std::vector<CommandEntry> commands = {
       {"shard", "Make a model run across many devices", define_shard_command},
+      {"lower", "Make a TPU model run on CPUs or GPUs", define_lower_command},
       {"opt", "Run single passes on a model, or convert its format", define_opt_command},
       {"inspect", "Show a model's signatures, variables, ops, loops and TPU clusters",
        define_inspect_command},

@@ -9,6 +9,7 @@
 #include "io/model_writer.h"
 #include "ir/call_graph.h"
 #include "ir/traversal.h"
+#include "lower/system_ops.h"
 #include "passes/pass_manager.h"
 #include "passes/reference_variables.h"
 #include "report/summary.h"
@@ -111,6 +112,7 @@ class ShardPipeline {
     passes_.transform("extract-entries", module, [&] {
       relax_variable_shapes(module.graph());
       extract_entries(program_, entries_);
+      for (const Entry& entry : program_.entries) refuse_unlowered(*entry.function);
       for (Node* node : module.graph().nodes()) module.graph().remove(node);
       if (passes_.inspects()) drop_other_functions(program_);
     });

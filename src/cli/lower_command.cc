@@ -1,0 +1,36 @@
+#include <fmt/core.h>
+
+#include "cli/commands.h"
+#include "graphshard/lower.h"
+
+namespace graphshard {
+namespace {
+
+struct LowerArguments {
+  ModelSource source;
+  ModelDestination destination;
+  LowerOptions options;
+  bool json = false;
+};
+
+}  // namespace
+
+void define_lower_command(Command& command) {
+  auto& arguments = command.make_arguments<LowerArguments>();
+  LowerOptions& options = arguments.options;
+  add_model_arguments(command, arguments.source);
+  add_output_arguments(command, arguments.destination);
+  command.option("--devices", "cpu|gpu|LIST", options.devices,
+                 "One for each core of each replica, or a list for them to share");
+  command.flag("--float32", options.float32, "Compute in float32 instead of bfloat16");
+  add_entry_arguments(command, options.feeds, options.fetches, options.targets);
+  add_instrumentation_arguments(command, options.instrumentation);
+  add_json_argument(command, arguments.json);
+  command.on_run([&arguments] {
+    const LowerSummary summary = lower(arguments.source, arguments.destination, arguments.options);
+    fmt::print("{}", arguments.json ? summary.to_json() + "\n" : summary.to_text());
+    return 0;
+  });
+}
+
+}  // namespace graphshard

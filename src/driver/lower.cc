@@ -1,0 +1,171 @@
+#include "graphshard/lower.h"
+
+#include <algorithm>
+
+#include "driver/entry_points.h"
+#include "driver/guard.h"
+#include "io/entry_points.h"
+#include "io/model_reader.h"
+#include "io/model_writer.h"
+#include "io/object_graph.h"
+#include "io/references.h"
+#include "ir/call_graph.h"
+#include "ir/traversal.h"
+#include "lower/entry_cut.h"
+#include "lower/lowering.h"
+#include "passes/rewriting.h"
+#include "report/summary.h"
+#include "support/error.h"
+#include "support/wire.h"
+
+namespace graphshard {
+namespace {
+
+std::vector<Value> tensors_of(const Graph& graph, const std::vector<Endpoint>& endpoints) {
+  std::vector<Value> values;
+  values.reserve(endpoints.size());
+  for (const Endpoint& endpoint : endpoints)
+    values.push_back(graph.find_tensor(endpoint.tensors[0]));
+  return values;
+}
+
+// Points the signature's inputs at the Placeholders, and adds those that the user did not name.
+void use_cut_inputs(Model& model, const std::vector<CutInput>& cuts, LowerSummary& summary) {
+  Signature signature = *model.find_signature(kDefaultSignature);
+  std::vector<Endpoint>& inputs = signature.inputs;
+  for (const CutInput& cut : cuts) {
+    auto input = std::find_if(inputs.begin(), inputs.end(), [&](const Endpoint& given) {
+      return given.tensors[0] == cut.tensor;
+    });
+    if (input == inputs.end()) {
+      const auto [node, index] = split_tensor_name(cut.tensor);
+      input = inputs.insert(input, {index == 0 ? std::string(node) : cut.tensor, {}});
+      summary.infeed_inputs.push_back(input->key);
+    }
+    *input = {input->key,
+              {cut.placeholder->output().name()},
+              cut.placeholder->output().type(),
+              cut.placeholder->attr("shape").shape()};
+  }
+  set_default_signature(model, std::move(inputs), std::move(signature.outputs));
+}
+
+// The nodes that initialise and read the variables among `needed`.
+std::vector<Node*> variable_companions(const Model& model, const std::vector<Node*>& needed) {
+  const Graph& graph = model.module->graph();
+  std::vector<bool> is_needed(graph.id_limit());
+  std::vector<Node*> companions;
+  for (const Node* node : needed) {
+    is_needed[node->id()] = true;
+    if (node->op().starts_with("Var")) {
+      companions.push_back(graph.find(fmt::format("{}/Assign", node->name())));
+    }
+  }
+  for (const char* key : {"variables", "local_variables"}) {
+    const Collection* collection = model.find_collection(key);
+    if (collection == nullptr) continue;
+    for (const std::string_view definition : collection->items()) {
+      const Node* variable = graph.find_tensor(bytes_field(definition, 1)).node;
+      if (variable == nullptr || !is_needed[variable->id()]) continue;
+      // A VariableDef's initializer and snapshot.
+      for (const uint32_t field : {2U, 3U}) {
+        companions.push_back(graph.find_tensor(bytes_field(definition, field)).node);
+      }
+    }
+  }
+  std::erase(companions, nullptr);
+  return companions;
+}
+
+void keep_only_entry(Model& model, const LowerOptions& options, LowerSummary& summary) {
+  Graph& graph = model.module->graph();
+  choose_signatures(model, {{}, options.feeds, options.fetches, options.targets});
+  model.object_graph = {};  // With it, tf.saved_model.load would offer the old signatures.
+  const Signature& signature = *model.find_signature(kDefaultSignature);
+  std::vector<Node*> fetches;
+  for (const Value fetch : tensors_of(graph, signature.outputs)) fetches.push_back(fetch.node);
+  use_cut_inputs(model, cut_at_entry_points(graph, tensors_of(graph, signature.inputs), fetches),
+                 summary);
+
+  std::vector<Node*> kept =
+      needed_with_clusters(graph, find_kept_nodes(graph, nodes_named_by(model)));
+  for (Node* companion : variable_companions(model, kept)) kept.push_back(companion);
+  prune(graph, needed_with_clusters(graph, kept));
+  drop_stale_colocations(graph);
+  remove_unreachable_functions(*model.module);
+}
+
+std::vector<Function*> saved_functions(const Model& model) {
+  std::vector<Function*> functions;
+  if (model.object_graph.empty()) return functions;
+  for (const auto& [name, captures] : ObjectGraph(model.object_graph).captures_by_function()) {
+    if (Function* function = model.module->find_function(name)) functions.push_back(function);
+  }
+  return functions;
+}
+
+// A cluster's members are gone, but unless it was pruned the rest of the graph is all there.
+void update_collections(Model& model, bool was_pruned) {
+  std::vector<Collection> kept = model.collections;
+  std::erase_if(kept, [&](const Collection& collection) {
+    return was_pruned || (collection.key != "savers" && collection.key != "queue_runners");
+  });
+  drop_dangling_references(model);
+  model.collections.insert(model.collections.end(), kept.begin(), kept.end());
+  std::sort(model.collections.begin(), model.collections.end(),
+            [](const Collection& a, const Collection& b) { return a.key < b.key; });
+}
+
+void check_entry_points_stay(const Model& model, const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    if (model.module->graph().find(name) != nullptr) continue;
+    fail("the model's entry point '{}' lies inside a TPU cluster: name it with --fetch", name);
+  }
+}
+
+LowerSummary lower_model(const ModelSource& source, const ModelDestination& destination,
+                         const LowerOptions& options) {
+  const bool has_entry = !options.fetches.empty() || !options.targets.empty();
+  if (!has_entry && !options.feeds.empty()) fail_usage("--feed needs --fetch or --target");
+  PassManager passes(options.instrumentation);
+  LowerSummary summary;
+  Model model;
+  passes.time("read", [&] { model = read_model(source); });
+  check_destination(model, destination);
+  Module& module = *model.module;
+  if (has_entry) passes.transform("cut", module, [&] { keep_only_entry(model, options, summary); });
+
+  std::vector<std::string> entry_points = nodes_named_by(model);
+  std::erase_if(entry_points, [&](const std::string& name) { return !module.graph().find(name); });
+  const Target target = lowering_target(module, options.devices);
+  lower_tpu_module(module, target, options.float32, saved_functions(model), passes, summary);
+  check_entry_points_stay(model, entry_points);
+  update_collections(model, has_entry);
+  const ModelFormat format = format_of(destination);
+  if (format == ModelFormat::kSavedModel && model.format != ModelFormat::kSavedModel) {
+    provide_for_variables(model, format);
+  }
+  passes.time("write", [&] { write_model(model, destination); });
+  passes.report();
+
+  summary.output = destination.path;
+  summary.devices = target.devices;
+  const bool can_be_called =
+      std::any_of(model.signatures.begin(), model.signatures.end(),
+                  [](const Signature& signature) { return signature.key != kInitSignature; });
+  if (can_be_called || format != ModelFormat::kSavedModel) {
+    summary.loading_code = loading_code(model, destination.path, format, target);
+  }
+  return summary;
+}
+
+}  // namespace
+
+LowerSummary lower(const ModelSource& source, const ModelDestination& destination,
+                   const LowerOptions& options) {
+  LowerSummary summary;
+  guard_errors(source.path, [&] { summary = lower_model(source, destination, options); });
+  return summary;
+}
+
+}  // namespace graphshard

@@ -1,0 +1,259 @@
+#include "lower/cluster_body.h"
+
+#include <absl/container/flat_hash_set.h>
+
+#include <algorithm>
+
+#include "ir/call_graph.h"
+#include "ir/device_name.h"
+#include "ir/diagnostics.h"
+#include "ir/traversal.h"
+#include "ir/verifier.h"
+#include "lower/replica_exchanges.h"
+#include "lower/rewiring.h"
+#include "lower/tiling.h"
+#include "lower/tpu_devices.h"
+#include "passes/control_flow/outlining.h"
+#include "passes/functionalize.h"
+#include "passes/inline.h"
+#include "tpu/marks.h"
+
+namespace graphshard {
+namespace {
+
+constexpr std::string_view kPlaceAttr = "_lowered_place";
+
+void inline_all_calls(Graph& graph) {
+  std::vector<Node*> pending = graph.nodes();
+  for (size_t i = 0; i < pending.size(); ++i) {
+    Node& call = *pending[i];
+    if (called_function(call) == nullptr) continue;
+    call.remove_attr("_XlaMustCompile");
+    for (Node* copy : inline_call(call)) {
+      if (is_host_work(call)) copy->set_attr(kHostMark, call.attr(kHostMark));
+      pending.push_back(copy);
+    }
+  }
+}
+
+// The owner's input that one of its outputs always is; a null value if there is none.
+Value handed_through(const Node& owner, int output) {
+  const std::vector<Function*> regions = owned_regions(owner);
+  if (owner.is("While")) {
+    Function& body = *regions[1];
+    const bool stays =
+        forwarded_source(body.results()[output]->input(0)).node == body.args()[output];
+    return stays ? owner.input(output) : Value();
+  }
+  Value common;
+  for (Function* branch : regions) {
+    const Node* source = forwarded_source(branch->results()[output]->input(0)).node;
+    if (source->is("FakeParam")) continue;
+    const auto arg = std::find(branch->args().begin(), branch->args().end(), source);
+    if (arg == branch->args().end()) return {};
+    const Value given = owner.input(1 + static_cast<int>(arg - branch->args().begin()));
+    if (common && common != given) return {};
+    common = given;
+  }
+  return common;
+}
+
+// Whoever uses a handle takes it from where it enters the region, and still waits as it did.
+void shorten_handle_edges(Node& node) {
+  for (int i = 0; i < node.num_inputs(); ++i) {
+    const Value given = node.input(i);
+    if (given.type() != DataType::kResource) continue;
+    Value source = forwarded_source(given);
+    if (is_region_owner(*source.node)) {
+      if (const Value input = handed_through(*source.node, source.index)) source = input;
+    }
+    if (source == given) continue;
+    node.set_input(i, source);
+    if (!is_function_result(node)) node.add_control(given.node);
+  }
+}
+
+// Nodes that only forward a handle are left with their ordering alone.
+void drop_forwarded_handles(Graph& graph) {
+  for (Node* node : graph.nodes()) {
+    if (!node->is("Identity") && !node->is("IdentityN")) continue;
+    std::vector<Value> kept;
+    std::vector<int> numbers;
+    for (const Value input : node->inputs()) {
+      numbers.push_back(static_cast<int>(kept.size()));
+      if (input.type() != DataType::kResource) kept.push_back(input);
+    }
+    if (kept.size() == numbers.size()) continue;
+    for (const Use use : std::vector(node->uses().begin(), node->uses().end())) {
+      if (use.is_control()) continue;
+      const Value used = use.user->input(use.input);
+      const Value source = node->input(used.index);
+      use.user->set_input(use.input, source.type() == DataType::kResource
+                                         ? source
+                                         : node->output(numbers[used.index]));
+    }
+    node->remove_attr("_output_shapes");
+    node->remove_attr(kInferredShapes);
+    become_identity(*node, kept);
+  }
+}
+
+// An edge from work without state orders nothing, and mostly stands for a TF1 pivot.
+void drop_idle_controls(Graph& graph) {
+  std::vector<bool> follows_state(graph.id_limit());
+  for (Node* node : topological_order(graph)) {
+    if (is_function_arg(*node) || is_function_result(*node)) continue;
+    bool follows = node->is_stateful();
+    for (const Value input : node->inputs()) follows = follows || follows_state[input.node->id()];
+    for (Node* control : std::vector(node->controls().begin(), node->controls().end())) {
+      if (!follows_state[control->id()]) node->remove_control(control);
+    }
+    follows_state[node->id()] = follows || !node->controls().empty();
+  }
+}
+
+void check_interface(const Node& owner, Function& region, size_t results) {
+  const size_t args = owner.num_inputs() - first_region_input(owner);
+  if (region.args().size() == args && region.results().size() == results) return;
+  fail_at(owner, "its function '{}' must take {} value(s) and give {}", region.name(), args,
+          results);
+}
+
+}  // namespace
+
+bool is_region_owner(const Node& node) {
+  return node.is("While") || node.is("If") || node.is("Case");
+}
+
+std::vector<Function*> owned_regions(const Node& owner) {
+  if (owner.is("Case")) return functions_in_attr(owner, "branches");
+  const bool is_loop = owner.is("While");
+  return {&function_in_attr(owner, is_loop ? "cond" : "then_branch"),
+          &function_in_attr(owner, is_loop ? "body" : "else_branch")};
+}
+
+void set_owned_regions(Node& owner, const std::vector<Function*>& regions) {
+  std::vector<FunctionRef> names;
+  names.reserve(regions.size());
+  for (const Function* region : regions) names.push_back({region->name()});
+  if (owner.is("Case")) return owner.set_attr("branches", attr::functions(names));
+  const bool is_loop = owner.is("While");
+  owner.set_attr(is_loop ? "cond" : "then_branch", attr::function(names[0]));
+  owner.set_attr(is_loop ? "body" : "else_branch", attr::function(names[1]));
+}
+
+int place_of(const Node& node) { return static_cast<int>(node.attr(kPlaceAttr).integer()); }
+
+void set_place(Node& node, int place) {
+  if (place != place_of(node)) node.set_attr(kPlaceAttr, attr::integer(place));
+}
+
+DataType written_type(const Node& node) {
+  const std::string_view op = node.op();
+  if (node.num_inputs() == 0 || node.input(0).type() != DataType::kResource)
+    return DataType::kInvalid;
+  // A random generator's state.
+  if (op.starts_with("Rng") || op.starts_with("Stateful")) return DataType::kInt64;
+  const bool writes = op.starts_with("Assign") ||
+                      (op.starts_with("Resource") && !op.starts_with("ResourceGather") &&
+                       !op.starts_with("ResourceAccumulator"));
+  if (!writes) return DataType::kInvalid;
+  return node.attr(node.has_attr("dtype") ? "dtype" : "T").type();
+}
+
+ClusterBody::ClusterBody(Function& function, int cores) : cores_(cores) {
+  if (InliningCost(function.body().nodes()).total_nodes() > kMostInlinedNodes) {
+    fail("inlining a TPU cluster would make more than {} nodes", kMostInlinedNodes);
+  }
+  prepare(function, 0);
+}
+
+void ClusterBody::prepare(Function& region, int place) {
+  Graph& graph = region.body();
+  inline_all_calls(graph);
+  functionalize(graph);
+  place_nodes(region, place);
+  for (Node* node : topological_order(graph)) {
+    verify_node(*node);
+    if (node->is("StatelessWhile") || node->is("StatelessIf") || node->is("StatelessCase")) {
+      node->set_op(node->op().substr(std::string_view("Stateless").size()));
+    }
+    shorten_handle_edges(*node);
+    if (is_region_owner(*node)) adopt_regions(*node);
+  }
+  drop_forwarded_handles(graph);
+  regions_.push_back(&region);
+}
+
+void ClusterBody::place_nodes(Function& region, int place) const {
+  for (Node* node : region.body().nodes()) {
+    const DeviceName device = DeviceName::parse(node->device()).value_or(DeviceName());
+    int64_t own = device.type == "TPU_REPLICATED_CORE" ? device.id : -1;
+    if (own < 0 && node->has_attr(kShardingAttr)) own = Tiling::of_annotation(*node).only_core;
+    if (own >= cores_) fail_at(*node, "it is placed on core {}, but a replica has {}", own, cores_);
+    const bool on_host = place == kHostPlace || is_host_work(*node);
+    set_place(*node, on_host ? kHostPlace : own < 0 ? place : static_cast<int>(own));
+    if (!node->device().empty()) node->set_device("");
+    node->remove_attr("_class");
+  }
+}
+
+void ClusterBody::adopt_regions(Node& owner) {
+  const bool is_loop = owner.is("While");
+  std::vector<Function*> regions = owned_regions(owner);
+  if (regions.empty()) fail_at(owner, "it has no branches");
+  for (size_t i = 0; i < regions.size(); ++i) {
+    check_interface(owner, *regions[i], is_loop && i == 0 ? 1 : owner.num_outputs());
+    regions[i] =
+        owner.module().add_copy(*regions[i], fmt::format("{}_lowered", regions[i]->name()));
+    regions[i]->remove_attr("_XlaMustCompile");
+    prepare(*regions[i], place_of(owner));
+  }
+  set_owned_regions(owner, regions);
+  // Unless TensorFlow lowers it, all of its variables must be on its own device.
+  owner.set_attr("_lower_using_switch_merge", attr::boolean(true));
+  const int first = first_region_input(owner);
+  for (int i = first; i < owner.num_inputs(); ++i) {
+    if (is_loop && !handed_through(owner, i)) continue;
+    for (Function* region : regions) operands_[region->args()[i - first]] = owner.input(i);
+  }
+}
+
+Value ClusterBody::source_of(Value value) const {
+  while (true) {
+    value = forwarded_source(value);
+    const auto operand = operands_.find(value.node);
+    if (operand == operands_.end()) return value;
+    value = operand->second;
+  }
+}
+
+bool ClusterBody::has_effect(const Node& node) const {
+  if (!is_region_owner(node)) return has_side_effect(node) && !is_replica_exchange(node);
+  const std::vector<Function*> regions = owned_regions(node);
+  return std::any_of(regions.begin(), regions.end(),
+                     [](Function* region) { return !region->control_results().empty(); });
+}
+
+// XLA runs every op with a side effect, and nothing else that the results do not need: a model's
+// summaries, for one, could not run.
+void ClusterBody::tidy_region(Function& region) {
+  for (Node* result : region.control_results()) result->clear_controls();
+  for (Node* node : region.body().nodes()) {
+    if (has_effect(*node)) region.add_control_result(node);
+  }
+  drop_idle_controls(region.body());
+  prune(region.body());
+  order_effects(region, *this);
+}
+
+void ClusterBody::tidy() {
+  for (Function* region : regions_) tidy_region(*region);
+  // Some regions went with their owners.
+  Function* const outermost = regions_.back();
+  const std::vector<Function*> reached = reachable_functions(outermost->body().nodes());
+  const absl::flat_hash_set<const Function*> kept(reached.begin(), reached.end());
+  std::erase_if(regions_, [&](const Function* f) { return f != outermost && !kept.contains(f); });
+}
+
+}  // namespace graphshard

@@ -1,0 +1,258 @@
+#include "lower/expand_cluster.h"
+
+#include "emit/function_library.h"
+#include "ir/diagnostics.h"
+#include "ir/traversal.h"
+#include "lower/bfloat16.h"
+#include "lower/replica_emitter.h"
+#include "lower/rewiring.h"
+#include "lower/tiling.h"
+#include "passes/inline.h"
+#include "tpu/inferred_shapes.h"
+#include "tpu/marks.h"
+#include "tpu/replicate_op.h"
+
+namespace graphshard {
+namespace {
+
+// The shared name for which TensorFlow makes a new variable each time, and frees it after use.
+constexpr std::string_view kAnonymousName = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
+
+bool is_partitioned(Value handle) { return handle.node->op().starts_with("TPUPartitionedInput"); }
+
+// The handle that a TF1 loop or branch passes on.
+Value original_handle(Value handle) {
+  handle = forwarded_source(handle);
+  while (handle.node->is("Switch")) handle = forwarded_source(handle.node->input(0));
+  return handle;
+}
+
+// The replicas are built in a function, and inlining that makes the cluster atomic.
+class ClusterExpansion {
+ public:
+  ClusterExpansion(Node& cluster, const ClusterDevices& devices)
+      : op_(ReplicateOp::read(cluster)),
+        devices_(devices),
+        whole_(*cluster.module().add_function("graphshard_cluster")),
+        builder_(whole_.body(), "variables") {}
+
+  int run(bool use_float32) {
+    Function& function = *op_.node->module().add_copy(*op_.function, op_.function->name());
+    merge_equal_variables(function);
+    ClusterBody body(function, devices_.cores());
+    for (size_t i = 0; i < op_.arguments.size(); ++i) describe_argument(body, i);
+    if (use_float32) {
+      body.tidy();  // Or what waits for a rounded value would keep the rounding alive.
+      for (Function* region : body.regions()) widen_all_bfloat16(region->body(), true);
+    }
+    body.tidy();
+    find_variable_uses(body);
+
+    TeamValues args;
+    for (int replica = 0; replica < op_.replicas; ++replica) {
+      std::vector<Value>& own = args[replica];
+      for (size_t i = 0; i < op_.arguments.size(); ++i) {
+        own.push_back(argument(*function.args()[i], op_.arguments[i].source(replica), replica));
+      }
+    }
+    wait_for_copies(args);
+    ReplicaEmitter emitter(body, devices_);
+    finish(emitter.emit(function, args, whole_.body()));
+    return emitter.partitioned_segments();
+  }
+
+ private:
+  struct VariableUse {
+    DataType type = DataType::kInvalid;
+    bool is_written = false;  // By device code. Host work changes the variable itself.
+  };
+  struct JoinedVariable {
+    const Node* partitioned;
+    Value whole;
+    DataType type;
+  };
+
+  // One variable may reach a cluster by several paths.
+  void merge_equal_variables(Function& function) const {
+    absl::flat_hash_map<std::vector<Value>, Node*> first_args;
+    for (size_t i = 0; i < op_.arguments.size(); ++i) {
+      Node* arg = function.args()[i];
+      if (arg->output().type() != DataType::kResource) continue;
+      std::vector<Value> handles;
+      for (const Value source : op_.arguments[i].sources)
+        handles.push_back(original_handle(source));
+      Node* first = first_args.try_emplace(handles, arg).first->second;
+      if (first != arg) function.body().replace_uses(arg->output(), first->output());
+    }
+  }
+
+  void describe_argument(ClusterBody& body, size_t i) const {
+    Node& arg = *body.root().args()[i];
+    const std::vector<Value>& sources = op_.arguments[i].sources;
+    if (sources.size() == 1 && forwarded_source(sources[0]).node->is("Const")) {
+      body.bind_constant(arg, forwarded_source(sources[0]));
+    }
+  }
+
+  void find_variable_uses(const ClusterBody& body) {
+    for (Function* region : body.regions()) {
+      for (const Node* node : region->body().nodes()) {
+        const DataType written = written_type(*node);
+        const bool reads = node->is("ReadVariableOp") || node->op().starts_with("ResourceGather");
+        if (written == DataType::kInvalid && !reads) continue;
+        const bool writes = !reads && place_of(*node) != kHostPlace;
+        // An optimizer's op takes its slots after the variable.
+        for (const Value input : node->inputs()) {
+          if (input.type() != DataType::kResource) continue;
+          const Node* source = body.source_of(input).node;
+          const bool is_argument =
+              is_function_arg(*source) && &source->graph() == &body.root().body();
+          if (writes && !is_argument && op_.replicas > 1) {
+            fail_at(*node,
+                    "it changes a variable that cannot be traced to an input of its cluster");
+          }
+          uses_[source].type = reads ? node->attr("dtype").type() : written;
+          uses_[source].is_written |= writes;
+        }
+      }
+    }
+  }
+
+  Value captured(Value outer) {
+    Value& inner = captures_[outer];
+    if (!inner) {
+      inner = whole_.add_arg("input", without_ref(outer.type()))->output();
+      inputs_.push_back(outer);
+    }
+    return inner;
+  }
+
+  Value read(Value handle, DataType type) {
+    return builder_.op("ReadVariableOp", {handle}, {{"dtype", attr::type(type)}});
+  }
+
+  // tf.saved_model.load changes shared names, and then the containers keep these apart.
+  Value new_variable(Value initial, int replica) {
+    const std::string container = fmt::format("{}_{}", op_.function->name(), copies_.size());
+    const Value handle = builder_.on(devices_.device(replica, 0))
+                             .op("VarHandleOp", {},
+                                 {{"dtype", attr::type(initial.type())},
+                                  {"shape", attr::shape({})},
+                                  {"container", attr::string(container)},
+                                  {"shared_name", attr::string(kAnonymousName)}});
+    copies_.push_back(builder_.node("AssignVariableOp", {handle, initial}));
+    changing_.insert(handle);
+    return handle;
+  }
+
+  // A variable in pieces on several cores is worked on whole, and cut again at the end.
+  Value joined_value(const Node& partitioned, DataType type) {
+    if (partitioned.attr("is_packed").boolean() &&
+        !partitioned.attr("partition_dims").integers().empty()) {
+      fail_at(partitioned, "a packed variable has one tile, so its others are unknown");
+    }
+    std::vector<Value> pieces;
+    for (const Value piece : partitioned.inputs()) pieces.push_back(read(captured(piece), type));
+    return Tiling::of_partitioned(partitioned, partitioned.num_inputs()).join(builder_, pieces);
+  }
+
+  Value argument(Node& arg, Value source, int replica) {
+    if (arg.output().type() != DataType::kResource) {
+      if (replica == 0) arg.set_attr(kInferredShapes, attr::shapes({recorded_shape(source)}));
+      return builder_.on(devices_.device(replica, 0)).cast(captured(source), arg.output().type());
+    }
+    const VariableUse use = uses_[&arg];
+    if (is_partitioned(source) && use.type == DataType::kInvalid) {
+      return captured(source.node->input(0));
+    }
+    if (!is_partitioned(source) && !use.is_written) return captured(source);
+    // The first replica that has a variable owns it, and the others get copies.
+    const auto [owner, is_first] = owners_.try_emplace(original_handle(source), replica);
+    Value& handle = handles_[{owner->first, replica}];
+    if (handle) return handle;
+    if (is_first && !is_partitioned(source)) {
+      changing_.insert(captured(source));
+      return handle = captured(source);
+    }
+    Value& initial = initial_values_[owner->first];
+    if (!initial) {
+      initial = is_partitioned(source) ? joined_value(*source.node, use.type)
+                                       : read(captured(source), use.type);
+    }
+    handle = new_variable(initial, replica);
+    if (is_first && use.is_written) joined_.push_back({source.node, handle, use.type});
+    return handle;
+  }
+
+  // No replica may touch a variable that changes before all copies are made.
+  void wait_for_copies(TeamValues& args) {
+    if (copies_.empty()) return;
+    Node* copied = builder_.after(copies_);
+    for (auto& [replica, values] : args) {
+      for (Value& value : values) {
+        if (!changing_.contains(value)) continue;
+        value = builder_.op("Identity", {value});
+        value.node->add_control(copied);
+      }
+    }
+  }
+
+  void store_joined_variables(Node* done) {
+    for (const JoinedVariable& joined : joined_) {
+      const Node& partitioned = *joined.partitioned;
+      const Value value = read(joined.whole, joined.type);
+      value.node->add_control(done);
+      const std::vector<Value> pieces =
+          Tiling::of_partitioned(partitioned, partitioned.num_inputs()).cut(builder_, value);
+      for (int i = 0; i < partitioned.num_inputs(); ++i) {
+        whole_.add_control_result(
+            builder_.node("AssignVariableOp", {captured(partitioned.input(i)), pieces[i]}));
+      }
+    }
+  }
+
+  void finish(const ReplicaEmitter::Emitted& emitted) {
+    Node& cluster = *op_.node;
+    Builder b(whole_.body(), "end");
+    Node* done = b.after(emitted.effects);
+    whole_.add_control_result(done);
+    store_joined_variables(done);
+    for (const auto& [replica, results] : emitted.results) {
+      for (size_t i = 0; i < results.size(); ++i) {
+        whole_.add_result("output", b.cast(results[i], op_.results[i].result->attr("T").type()));
+      }
+    }
+    prune(whole_.body());
+    for (const Attr& attr : std::vector(cluster.attrs().begin(), cluster.attrs().end())) {
+      cluster.remove_attr(attr.key);
+    }
+    cluster.set_op(whole_.name());
+    cluster.set_inputs(inputs_);
+    inline_call(cluster);
+    if (Function* around = cluster.graph().function()) note_statefulness(*around);
+    cluster.module().remove_function(&whole_);
+  }
+
+  ReplicateOp op_;
+  const ClusterDevices& devices_;
+  Function& whole_;
+  Builder builder_;
+  absl::flat_hash_map<const Node*, VariableUse> uses_;
+  absl::flat_hash_map<Value, Value> captures_;
+  std::vector<Value> inputs_;
+  // These three are by the variable's handle outside.
+  absl::flat_hash_map<Value, int> owners_;
+  absl::flat_hash_map<Value, Value> initial_values_;
+  absl::flat_hash_map<std::pair<Value, int>, Value> handles_;
+  absl::flat_hash_set<Value> changing_;
+  std::vector<Node*> copies_;
+  std::vector<JoinedVariable> joined_;
+};
+
+}  // namespace
+
+int expand_cluster(Node& cluster, const ClusterDevices& devices, bool use_float32) {
+  return ClusterExpansion(cluster, devices).run(use_float32);
+}
+
+}  // namespace graphshard

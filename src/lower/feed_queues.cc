@@ -1,0 +1,60 @@
+#include "lower/feed_queues.h"
+
+#include "ir/device_name.h"
+#include "ir/diagnostics.h"
+#include "lower/rewiring.h"
+
+namespace graphshard {
+
+bool is_device_end(const Node& node) {
+  return node.op().starts_with("InfeedDequeue") || node.op().starts_with("OutfeedEnqueue");
+}
+
+bool is_host_end(const Node& node) {
+  return node.is("InfeedEnqueue") || node.is("InfeedEnqueueTuple") ||
+         node.op().starts_with("OutfeedDequeue");
+}
+
+PhysicalCore core_of_host_end(const Node& node) {
+  const DeviceName device = DeviceName::parse(node.device()).value_or(DeviceName());
+  int64_t ordinal = node.attr("device_ordinal").integer();
+  if (node.op().ends_with("V2")) {
+    const Node& given = *forwarded_source(node.input(0)).node;
+    if (!given.is("Const") || given.attr("value").tensor().shape().num_elements() != 1) {
+      fail_at(node, "its device ordinal must be a constant");
+    }
+    ordinal = given.attr("value").tensor().integers()[0];
+  }
+  // Without an ordinal, the op stands on the core itself.
+  if (ordinal < 0) ordinal = device.type == "TPU" ? std::max(device.id, 0) : 0;
+  if (ordinal >= Mesh::kMostDevices) fail_at(node, "its device ordinal is out of range");
+  return {std::max(device.task, 0), static_cast<int>(ordinal)};
+}
+
+void become_queue_op(Node& node, PhysicalCore core, std::string_view host) {
+  const bool is_tuple = node.op().find("Tuple") != std::string_view::npos;
+  const std::vector<DataType> types =
+      is_tuple ? node.attr("dtypes").types() : std::vector{node.attr("dtype").type()};
+  std::string name = fmt::format("graphshard_{}_task{}_core{}",
+                                 is_infeed(node) ? "infeed" : "outfeed", core.task, core.ordinal);
+  for (const DataType type : types) name += "_" + type_name(type);
+
+  node.remove_attr("_class");
+  node.set_device(host);
+  if (types.empty()) return become_identity(node, {});
+  Node* queue =
+      Builder(node.graph(), node.name(), host)
+          .node("FIFOQueueV2", {},
+                {{"component_types", attr::types(types)}, {"shared_name", attr::string(name)}});
+  tie_to_context(*queue, node);
+  std::vector<Value> inputs = {queue->output()};
+  if (node.op().find("Enqueue") != std::string_view::npos) {
+    inputs.insert(inputs.end(), node.inputs().begin(), node.inputs().end());
+    return become(node, "QueueEnqueueV2", inputs, {{"Tcomponents", attr::types(types)}});
+  }
+  node.set_attr("_output_shapes", attr::shapes(is_tuple ? node.attr("shapes").shapes()
+                                                        : std::vector{node.attr("shape").shape()}));
+  become(node, "QueueDequeueV2", inputs, {{"component_types", attr::types(types)}});
+}
+
+}  // namespace graphshard

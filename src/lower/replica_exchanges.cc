@@ -1,0 +1,187 @@
+#include "lower/replica_exchanges.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ir/diagnostics.h"
+#include "lower/rewiring.h"
+#include "sharding/mesh.h"
+
+namespace graphshard {
+namespace {
+
+void check_groups(const Node& exchange, const ReplicaGroups& groups, int replicas) {
+  const bool is_permutation = exchange.is("CollectivePermute");
+  std::vector<int> times_named(replicas);
+  for (const std::vector<int>& group : groups) {
+    if (is_permutation && group.size() != 2) fail_at(exchange, "it needs pairs of replicas");
+    if (exchange.is("AllToAll") && std::ssize(group) != exchange.attr("split_count").integer()) {
+      fail_at(exchange, "its split_count is not the size of its groups, {}", group.size());
+    }
+    for (size_t i = 0; i < group.size(); ++i) {
+      if (group[i] < 0 || group[i] >= replicas) {
+        fail_at(exchange, "it names replica {}, but there are {}", group[i], replicas);
+      }
+      if ((!is_permutation || i == 1) && ++times_named[group[i]] > 1) {
+        fail_at(exchange, "it names replica {} twice", group[i]);
+      }
+    }
+  }
+  const auto missing = std::find(times_named.begin(), times_named.end(), 0);
+  if (!is_permutation && missing != times_named.end()) {
+    fail_at(exchange, "replica {} is in none of its groups", missing - times_named.begin());
+  }
+}
+
+Value reduce_group(const Node& exchange, const std::vector<Value>& terms, Builder& b) {
+  static const std::map<std::string_view, std::pair<const char*, const char*>> kPairwise = {
+      {"Add", {"AddV2", "LogicalOr"}},
+      {"Mul", {"Mul", "LogicalAnd"}},
+      {"Min", {"Minimum", "LogicalAnd"}},
+      {"Max", {"Maximum", "LogicalOr"}}};
+  const std::string_view kind =
+      exchange.is("CrossReplicaSum") ? "Add" : exchange.attr("reduce_op").string();
+  const DataType type = terms[0].type();
+  if (terms.size() == 1) return terms[0];
+  if (kind == "Mean") {
+    return b.op(is_integer(type) ? "TruncateDiv" : "RealDiv",
+                {b.op("AddN", terms), b.number(static_cast<double>(terms.size()), type)});
+  }
+  if (kind == "Add" && type != DataType::kBool) return b.op("AddN", terms);
+  const auto ops = kPairwise.find(kind);
+  if (ops == kPairwise.end()) fail_at(exchange, "the reduction '{}' is unknown", kind);
+  Value total = terms[0];
+  for (size_t i = 1; i < terms.size(); ++i) {
+    total =
+        b.op(type == DataType::kBool ? ops->second.second : ops->second.first, {total, terms[i]});
+  }
+  return total;
+}
+
+Node* split_evenly(Builder b, Value value, int64_t dimension, size_t count) {
+  return b.node("Split", {b.integer(dimension), value},
+                {{"num_split", attr::integer(static_cast<int64_t>(count))}});
+}
+
+int64_t scatter_dimension(const Node& exchange) {
+  const Node& given = *forwarded_source(exchange.input(2)).node;
+  if (!given.is("Const") || given.attr("value").tensor().shape().num_elements() != 1) {
+    fail_at(exchange, "its scatter dimension must be a constant");
+  }
+  return given.attr("value").tensor().integers()[0];
+}
+
+// The results are in the group's order.
+std::vector<Value> exchange_in_group(const Node& exchange, const std::vector<int>& group,
+                                     const std::vector<Value>& terms,
+                                     const std::function<Builder(int)>& on) {
+  if (group.size() == 1) return terms;
+  if (!exchange.is("AllToAll")) {
+    Builder first = on(group[0]);
+    const Value total = reduce_group(exchange, terms, first);
+    if (!exchange.is("XlaReduceScatter")) return std::vector(group.size(), total);
+    return split_evenly(first, total, scatter_dimension(exchange), group.size())->outputs();
+  }
+  std::vector<Node*> splits;
+  for (size_t i = 0; i < group.size(); ++i) {
+    splits.push_back(split_evenly(on(group[i]), terms[i],
+                                  exchange.attr("split_dimension").integer(), group.size()));
+  }
+  std::vector<Value> results;
+  for (int i = 0; i < std::ssize(group); ++i) {
+    Builder b = on(group[i]);
+    std::vector<Value> pieces;
+    pieces.reserve(splits.size() + 1);
+    for (Node* split : splits) pieces.push_back(split->output(i));
+    pieces.push_back(b.integer(exchange.attr("concat_dimension").integer()));
+    results.push_back(b.op("ConcatV2", pieces));
+  }
+  return results;
+}
+
+void replace_lone_exchange(Node& node) {
+  const bool is_permutation = node.is("CollectivePermute");
+  if (!is_permutation && !node.has_attr(kAlikeMark)) {
+    if (node.attr("split_count").integer() > 1) {
+      fail_at(node, "it needs {} replicas, but is in no TPU cluster",
+              node.attr("split_count").integer());
+    }
+    return become_identity(node, {node.input(0)});
+  }
+  ReplicaGroups groups = read_groups(node, forwarded_source(node.input(1)), 0);
+  std::erase_if(groups, [&](const std::vector<int>& group) {
+    return std::find(group.begin() + (is_permutation ? 1 : 0), group.end(), 0) == group.end();
+  });
+  ByReplica operands = {{0, node.input(0)}};
+  for (const std::vector<int>& group : groups) {
+    for (const int replica : group) operands[replica] = node.input(0);
+  }
+  replace_node(node, [&](Builder& b) {
+    return std::vector{emit_replica_exchange(node, groups, operands, [&](int) { return b; })[0]};
+  });
+}
+
+}  // namespace
+
+bool is_replica_exchange(const Node& node) {
+  return node.is("CrossReplicaSum") || node.is("AllToAll") || node.is("CollectivePermute") ||
+         node.is("XlaAllReduce") || node.is("XlaReduceScatter");
+}
+
+ReplicaGroups read_groups(const Node& exchange, Value source, int replicas) {
+  if (!source.node->is("Const")) fail_at(exchange, "its replica groups must be a constant");
+  const TensorView tensor = source.node->attr("value").tensor();
+  const StaticShape shape = tensor.shape();
+  ReplicaGroups groups;
+  if (shape.num_elements() == 0) {
+    if (exchange.is("CollectivePermute")) return groups;
+    // To XLA, no groups mean one of all.
+    groups.emplace_back(std::max(replicas, 1));
+    std::iota(groups[0].begin(), groups[0].end(), 0);
+  } else if (!shape.is_fully_known() || shape.dims->size() != 2 ||
+             shape.num_elements() > int64_t{2} * Mesh::kMostDevices) {
+    fail_at(exchange, "its replica groups cannot have the shape {}", shape.to_string());
+  } else {
+    const std::vector<int64_t> all = tensor.integers();
+    for (auto row = all.begin(); row != all.end(); row += (*shape.dims)[1]) {
+      groups.emplace_back(row, row + (*shape.dims)[1]);
+    }
+  }
+  if (replicas == 0) {
+    replicas = exchange.is("CollectivePermute")
+                   ? Mesh::kMostDevices
+                   : static_cast<int>(groups.size() * groups[0].size());
+  }
+  check_groups(exchange, groups, replicas);
+  return groups;
+}
+
+ByReplica emit_replica_exchange(const Node& exchange, const ReplicaGroups& groups,
+                                const ByReplica& operands, const std::function<Builder(int)>& on) {
+  ByReplica results;
+  for (const std::vector<int>& group : groups) {
+    if (!operands.contains(group[0])) continue;
+    if (exchange.is("CollectivePermute")) {
+      results[group[1]] = operands.at(group[0]);
+      continue;
+    }
+    std::vector<Value> terms;
+    terms.reserve(group.size());
+    for (const int replica : group) terms.push_back(operands.at(replica));
+    const std::vector<Value> given = exchange_in_group(exchange, group, terms, on);
+    for (size_t i = 0; i < group.size(); ++i) results[group[i]] = given[i];
+  }
+  for (const auto& [replica, operand] : operands) {
+    if (!results.contains(replica)) results[replica] = on(replica).op("ZerosLike", {operand});
+  }
+  return results;
+}
+
+void replace_lone_exchanges(Graph& graph) {
+  for (Node* node : graph.nodes()) {
+    if (node->is("XlaReplicaId")) become_constant(*node, encode_integers(DataType::kInt32, {}, {}));
+    if (is_replica_exchange(*node)) replace_lone_exchange(*node);
+  }
+}
+
+}  // namespace graphshard

@@ -1,0 +1,34 @@
+// CrossReplicaSum, AllToAll, CollectivePermute, XlaAllReduce and XlaReduceScatter as plain
+// dataflow.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "ir/builder.h"
+
+namespace graphshard {
+
+bool is_replica_exchange(const Node& node);
+
+// The rows of its constant operand: groups of replicas, or a permutation's sources and targets.
+using ReplicaGroups = std::vector<std::vector<int>>;
+
+// `source` is what the second input comes from. If `replicas` is 0, the groups say how many.
+ReplicaGroups read_groups(const Node& exchange, Value source, int replicas);
+
+// By replica. One that takes no part has no entry, and a group takes part as a whole.
+using ByReplica = std::map<int, Value>;
+
+// `on(replica)` builds on that replica's device.
+ByReplica emit_replica_exchange(const Node& exchange, const ReplicaGroups& groups,
+                                const ByReplica& operands, const std::function<Builder(int)>& on);
+
+// On an exchange that was taken out of its cluster: all replicas are taken to hold the same value.
+inline constexpr std::string_view kAlikeMark = "_lowered_alike";
+
+// For exchanges and XlaReplicaId with no cluster around them, where there is one replica.
+void replace_lone_exchanges(Graph& graph);
+
+}  // namespace graphshard

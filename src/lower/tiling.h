@@ -1,0 +1,32 @@
+// How XLA cuts a tensor into tiles for the cores of one replica.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "ir/builder.h"
+
+namespace graphshard {
+
+inline constexpr std::string_view kShardingAttr = "_XlaSharding";
+
+struct Tiling {
+  // From the node's OpSharding; without one, the tensor is whole on every core.
+  static Tiling of_annotation(const Node& node);
+  // Of a TPUPartitionedInput or TPUPartitionedOutput over this many cores.
+  static Tiling of_partitioned(const Node& node, int cores);
+
+  // Into how many pieces each dimension is cut. Trailing dimensions may be left out.
+  std::vector<int64_t> counts = {};
+  // The cores, tile by tile in row-major order. Several may hold each tile.
+  std::vector<int64_t> cores = {};
+  // The one core that has the tensor, or -1.
+  int64_t only_core = -1;
+
+  int64_t num_tiles() const { return StaticShape::of(counts).num_elements(); }
+  // `pieces` has one for each core.
+  Value join(Builder& builder, std::span<const Value> pieces) const;
+  std::vector<Value> cut(Builder& builder, Value whole) const;
+};
+
+}  // namespace graphshard

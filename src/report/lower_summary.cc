@@ -1,0 +1,41 @@
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "graphshard/lower.h"
+#include "support/text.h"
+
+namespace graphshard {
+
+std::string LowerSummary::to_text() const {
+  std::string text = fmt::format("Wrote {} for {} device(s).\n", printable(output), devices.size());
+  for (const Cluster& cluster : clusters) {
+    text += fmt::format("Cluster {}: {} replica(s) of {} core(s){}\n", printable(cluster.name),
+                        cluster.replicas, cluster.cores_per_replica,
+                        cluster.is_partitioned ? ", split by its shardings" : "");
+  }
+  if (!infeed_inputs.empty()) {
+    text +=
+        fmt::format("Inputs in place of the infeed: {}\n", printable(join(infeed_inputs, ", ")));
+  }
+  for (const std::string& note : notes) text += fmt::format("Note: {}.\n", printable(note));
+  if (!loading_code.empty()) text += "\nTo load it:\n\n" + loading_code;
+  return text;
+}
+
+std::string LowerSummary::to_json() const {
+  using Json = nlohmann::ordered_json;
+  Json described = Json::array();
+  for (const Cluster& cluster : clusters) {
+    described.push_back({{"name", cluster.name},
+                         {"replicas", cluster.replicas},
+                         {"cores_per_replica", cluster.cores_per_replica},
+                         {"partitioned", cluster.is_partitioned}});
+  }
+  const Json summary = {{"output", output},      {"devices", devices},
+                        {"clusters", described}, {"infeed_inputs", infeed_inputs},
+                        {"notes", notes},        {"loading_code", loading_code}};
+  return summary.dump(2, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace graphshard
