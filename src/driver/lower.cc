@@ -29,23 +29,21 @@ std::vector<Value> tensors_of(const Graph& graph, const std::vector<Endpoint>& e
   return values;
 }
 
-// Points the signature's inputs at the Placeholders, and adds those that the user did not name.
-void use_cut_inputs(Model& model, const std::vector<CutInput>& cuts, LowerSummary& summary) {
+// Adds the inputs that the user did not name, and the shapes that the file does not state.
+void complete_inputs(Model& model, const std::vector<Feed>& feeds, LowerSummary& summary) {
   Signature signature = *model.find_signature(kDefaultSignature);
   std::vector<Endpoint>& inputs = signature.inputs;
-  for (const CutInput& cut : cuts) {
-    auto input = std::find_if(inputs.begin(), inputs.end(), [&](const Endpoint& given) {
-      return given.tensors[0] == cut.tensor;
-    });
+  for (const Feed& feed : feeds) {
+    const std::string tensor = feed.tensor.name();
+    auto input = std::find_if(inputs.begin(), inputs.end(),
+                              [&](const Endpoint& given) { return given.tensors[0] == tensor; });
     if (input == inputs.end()) {
-      const auto [node, index] = split_tensor_name(cut.tensor);
-      input = inputs.insert(input, {index == 0 ? std::string(node) : cut.tensor, {}});
-      summary.infeed_inputs.push_back(input->key);
+      const std::string key =
+          feed.tensor.index == 0 ? std::string(feed.tensor.node->name()) : tensor;
+      input = inputs.insert(input, {key, {tensor}, feed.tensor.type()});
+      summary.infeed_inputs.push_back(key);
     }
-    *input = {input->key,
-              {cut.placeholder->output().name()},
-              cut.placeholder->output().type(),
-              cut.placeholder->attr("shape").shape()};
+    if (!input->shape.dims) input->shape = feed.shape;
   }
   set_default_signature(model, std::move(inputs), std::move(signature.outputs));
 }
@@ -84,8 +82,8 @@ void keep_only_entry(Model& model, const LowerOptions& options, LowerSummary& su
   const Signature& signature = *model.find_signature(kDefaultSignature);
   std::vector<Node*> fetches;
   for (const Value fetch : tensors_of(graph, signature.outputs)) fetches.push_back(fetch.node);
-  use_cut_inputs(model, cut_at_entry_points(graph, tensors_of(graph, signature.inputs), fetches),
-                 summary);
+  complete_inputs(model, cut_at_entry_points(graph, tensors_of(graph, signature.inputs), fetches),
+                  summary);
 
   std::vector<Node*> kept =
       needed_with_clusters(graph, find_kept_nodes(graph, nodes_named_by(model)));

@@ -36,6 +36,16 @@ void inline_all_calls(Graph& graph) {
   }
 }
 
+// The control results go, as some may name nodes within TF1 loops. `tidy` makes new ones.
+void drop_dead_nodes(Function& region) {
+  for (Node* result : region.control_results()) result->clear_controls();
+  std::vector<Node*> effects = region.body().nodes();
+  std::erase_if(effects, [](const Node* node) {
+    return !has_side_effect(*node) && functions_named_by(*node).empty();
+  });
+  prune(region.body(), std::move(effects));
+}
+
 // The owner's input that one of its outputs always is; a null value if there is none.
 Value handed_through(const Node& owner, int output) {
   const std::vector<Function*> regions = owned_regions(owner);
@@ -171,6 +181,7 @@ ClusterBody::ClusterBody(Function& function, int cores) : cores_(cores) {
 void ClusterBody::prepare(Function& region, int place) {
   Graph& graph = region.body();
   inline_all_calls(graph);
+  drop_dead_nodes(region);
   functionalize(graph);
   place_nodes(region, place);
   for (Node* node : topological_order(graph)) {

@@ -36,15 +36,13 @@ class EntryCutter {
   EntryCutter(Graph& graph, const std::vector<Value>& feeds, const std::vector<Node*>& fetches)
       : graph_(graph), feeds_(feeds), fetches_(fetches), frames_(graph), shapes_(graph) {}
 
-  std::vector<CutInput> run() {
+  std::vector<Feed> run() {
     std::vector<Node*> inside = fetches_;
     if (Node* enqueue = bypass_outfeed()) inside.push_back(enqueue);
     std::erase_if(inside, [](const Node* node) { return cluster_name(*node).empty(); });
     for (const Node* node : inside) open_loops_around(*node);
     for (const Node* node : inside) dissolve_cluster(cluster_name(*node));
-    for (const Value feed : feeds_) {
-      if (!is_device_end(*feed.node)) cut_feed(feed);
-    }
+    cut_feeds();
     cut_infeeds();
     check_what_is_left();
     return std::move(inputs_);
@@ -120,35 +118,81 @@ class EntryCutter {
     }
   }
 
-  static void detach(Node& node) {
+  StaticShape shape_of(Value value) const {
+    const Node& node = *value.node;
+    if (node.is("InfeedDequeue")) return node.attr("shape").shape();
+    const std::vector<StaticShape> stated = node.attr("shapes").shapes();
+    const bool is_stated = node.is("InfeedDequeueTuple") && value.index < std::ssize(stated);
+    return is_stated ? stated[value.index] : shapes_.of(value);
+  }
+
+  absl::flat_hash_set<Value> used_tensors() const {
+    absl::flat_hash_set<Value> used;
+    for (const Node* node : needed()) used.insert(node->inputs().begin(), node->inputs().end());
+    for (Node* fetch : fetches_) {
+      for (const Value output : fetch->outputs()) used.insert(output);
+    }
+    return used;
+  }
+
+  // The node keeps its name and its outputs, and fails if it is run.
+  void cut_off(Node& node) {
+    const std::vector<DataType> types = types_of(node.outputs());
+    std::vector<StaticShape> shapes;
+    for (const Value output : node.outputs()) shapes.push_back(shape_of(output));
     node.clear_controls();
     node.remove_attr("_class");
     remove_tpu_marks(node);
-  }
-
-  Value add_placeholder(const std::string& tensor, std::string_view name, DataType type,
-                        const StaticShape& shape) {
-    Node* made = Builder(graph_).named(
-        name, "Placeholder", {}, {{"dtype", attr::type(type)}, {"shape", attr::shape(shape)}});
-    inputs_.push_back({tensor, made});
-    return made->output();
-  }
-
-  void cut_feed(Value feed) {
-    Node& node = *feed.node;
-    if (is_in_loop(node))
-      fail_at(node, "it is in a loop, so it can be fed only for a fetch in that loop");
-    if (node.op().starts_with("Placeholder") || is_ref(feed.type())) return;
-    const StaticShape shape = shapes_.of(feed);
-    if (node.num_outputs() > 1) {
-      const std::string name = fmt::format("{}/output_{}", node.name(), feed.index);
-      graph_.replace_uses(feed, add_placeholder(feed.name(), name, feed.type(), shape));
-      return;
+    for (const Use use : std::vector(node.uses().begin(), node.uses().end())) {
+      if (use.is_control()) use.user->remove_control(&node);
     }
-    detach(node);
-    become(node, "Placeholder", {},
-           {{"dtype", attr::type(feed.type())}, {"shape", attr::shape(shape)}});
-    inputs_.push_back({feed.name(), &node});
+    if (types.size() == 1) {
+      return become(node, "Placeholder", {},
+                    {{"dtype", attr::type(types[0])}, {"shape", attr::shape(shapes[0])}});
+    }
+    Node* missing = Builder(graph_).named(fmt::format("{}/all_outputs", node.name()), "Placeholder",
+                                          {}, {{"dtype", attr::type(DataType::kResource)}});
+    become(node, "QueueDequeueV2", {missing->output()},
+           {{"component_types", attr::types(types)}, {"_output_shapes", attr::shapes(shapes)}});
+    // Grappler makes constants wait for the node that their neighbours read, which would run it.
+    for (const Value output : node.outputs()) {
+      const std::vector<Use> uses = uses_of(output);
+      const Value checked =
+          Builder(graph_, node.name())
+              .op("EnsureShape", {output}, {{"shape", attr::shape(shapes[output.index])}});
+      for (const Use use : uses) use.user->set_input(use.input, checked);
+    }
+  }
+
+  void cut_feeds() {
+    const absl::flat_hash_set<Value> fed(feeds_.begin(), feeds_.end());
+    const absl::flat_hash_set<Value> used = used_tensors();
+    std::vector<Node*> nodes;
+    for (const Value feed : feeds_) {
+      if (is_in_loop(*feed.node)) {
+        fail_at(*feed.node, "it is in a loop, so it can be fed only for a fetch in that loop");
+      }
+      inputs_.push_back({feed, shape_of(feed)});
+      if (std::find(nodes.begin(), nodes.end(), feed.node) == nodes.end())
+        nodes.push_back(feed.node);
+    }
+    for (Node* node : nodes) {
+      if (node->op().starts_with("Placeholder") || node->signature() == nullptr ||
+          is_ref(node->output().type())) {
+        continue;
+      }
+      std::vector<Value> unfed = node->outputs();
+      std::erase_if(unfed,
+                    [&](Value output) { return fed.contains(output) || !used.contains(output); });
+      if (is_device_end(*node)) {
+        for (const Value output : unfed) inputs_.push_back({output, shape_of(output)});
+      } else if (!unfed.empty()) {
+        if (!cluster_name(*node).empty())
+          fail_at(*node, "its output {} must be fed too", unfed[0].index);
+        continue;
+      }
+      cut_off(*node);
+    }
   }
 
   int replicas_of(const Node& member) const {
@@ -162,50 +206,37 @@ class EntryCutter {
 
   void cut_infeeds() {
     const std::vector<Node*> nodes = needed();
-    const bool is_filled = !find_ends(nodes, "InfeedEnqueue").empty();
-    absl::flat_hash_set<Value> used(feeds_.begin(), feeds_.end());
-    for (const Node* node : nodes) used.insert(node->inputs().begin(), node->inputs().end());
-    for (Node* fetch : fetches_) {
-      for (const Value output : fetch->outputs()) used.insert(output);
-    }
+    if (!find_ends(nodes, "InfeedEnqueue").empty()) return;
+    const absl::flat_hash_set<Value> used = used_tensors();
     for (Node* node : nodes) {
       if (!node->op().starts_with("InfeedDequeue") || is_in_loop(*node)) continue;
-      const bool is_fed =
-          std::any_of(feeds_.begin(), feeds_.end(), [&](Value feed) { return feed.node == node; });
-      if (is_fed || !is_filled) cut_infeed(*node, is_fed ? 1 : replicas_of(*node), used);
+      if (const int replicas = replicas_of(*node); replicas > 1) {
+        feed_each_replica(*node, replicas);
+        continue;
+      }
+      for (const Value output : node->outputs()) {
+        if (used.contains(output)) inputs_.push_back({output, shape_of(output)});
+      }
+      cut_off(*node);
     }
   }
 
-  // The node keeps its name and its outputs, so that a Session can feed those too.
-  void cut_infeed(Node& node, int replicas, const absl::flat_hash_set<Value>& used) {
-    std::vector<StaticShape> shapes = node.is("InfeedDequeue")
-                                          ? std::vector{node.attr("shape").shape()}
-                                          : node.attr("shapes").shapes();
-    shapes.resize(node.num_outputs());
-    Builder b(graph_, node.name());
+  void feed_each_replica(Node& infeed, int replicas) {
+    Builder b(graph_, infeed.name());
     std::vector<Value> values;
-    for (const Value output : node.outputs()) {
-      if (!used.contains(output)) {
-        values.push_back(b.constant(encode_reals(output.type(), {}, {})));
-        continue;
-      }
+    for (const Value output : infeed.outputs()) {
+      const StaticShape shape = shape_of(output);
       std::vector<Value> fed;
       for (int replica = 0; replica < replicas; ++replica) {
-        const std::string name =
-            replicas == 1
-                ? fmt::format("{}/output_{}", node.name(), output.index)
-                : fmt::format("{}/replica_{}/output_{}", node.name(), replica, output.index);
-        fed.push_back(add_placeholder(replicas == 1 ? output.name() : name + ":0", name,
-                                      output.type(), shapes[output.index]));
+        fed.push_back(b.named(fmt::format("{}/replica_{}/{}", infeed.name(), replica, output.index),
+                              "Placeholder", {},
+                              {{"dtype", attr::type(output.type())}, {"shape", attr::shape(shape)}})
+                          ->output());
+        inputs_.push_back({fed.back(), shape});
       }
-      values.push_back(replicas == 1 ? fed[0] : b.op("TPUReplicatedInput", fed));
+      values.push_back(b.op("TPUReplicatedInput", fed));
     }
-    if (replicas == 1) detach(node);
-    for (const Use use : std::vector(node.uses().begin(), node.uses().end())) {
-      if (use.is_control() && replicas == 1) use.user->remove_control(&node);
-    }
-    node.remove_attr("_output_shapes");
-    become_identity(node, values);
+    become_identity(infeed, values);
   }
 
   void check_what_is_left() const {
@@ -234,13 +265,13 @@ class EntryCutter {
   absl::flat_hash_set<const LoopFrame*> opened_;
   // What has lost its meaning, as its loop or cluster is gone.
   absl::flat_hash_set<const Node*> after_opened_;
-  std::vector<CutInput> inputs_;
+  std::vector<Feed> inputs_;
 };
 
 }  // namespace
 
-std::vector<CutInput> cut_at_entry_points(Graph& graph, const std::vector<Value>& feeds,
-                                          const std::vector<Node*>& fetches) {
+std::vector<Feed> cut_at_entry_points(Graph& graph, const std::vector<Value>& feeds,
+                                      const std::vector<Node*>& fetches) {
   rename_duplicate_clusters(graph, RenamedMembers::kBelowPivot);
   return EntryCutter(graph, feeds, fetches).run();
 }

@@ -1,5 +1,7 @@
 #include "lower/feed_queues.h"
 
+#include <map>
+
 #include "ir/device_name.h"
 #include "ir/diagnostics.h"
 #include "lower/rewiring.h"
@@ -55,6 +57,37 @@ void become_queue_op(Node& node, PhysicalCore core, std::string_view host) {
   node.set_attr("_output_shapes", attr::shapes(is_tuple ? node.attr("shapes").shapes()
                                                         : std::vector{node.attr("shape").shape()}));
   become(node, "QueueDequeueV2", inputs, {{"component_types", attr::types(types)}});
+}
+
+void limit_infeed_queues(Module& module) {
+  constexpr double kBytesForEachCore = 256 << 20;
+  constexpr double kLeastSteps = 16;
+  std::vector<Node*> queues;
+  std::map<std::string_view, double> step_bytes;
+  for (const Graph* graph : module.graphs()) {
+    for (Node* node : graph->nodes()) {
+      if (node->is("FIFOQueueV2") &&
+          node->attr("shared_name").string().starts_with("graphshard_infeed")) {
+        queues.push_back(node);
+      }
+    }
+  }
+  for (const Node* queue : queues) {
+    double bytes = 1;
+    for (const Use use : queue->uses()) {
+      const std::vector<StaticShape> shapes = use.user->attr("_output_shapes").shapes();
+      for (int i = 0; i < std::min<int64_t>(use.user->num_outputs(), std::ssize(shapes)); ++i) {
+        bytes +=
+            static_cast<double>(shapes[i].num_elements()) * byte_size(use.user->output(i).type());
+      }
+    }
+    double& most = step_bytes[queue->attr("shared_name").string()];
+    most = std::max({most, bytes, 1.0});
+  }
+  for (Node* queue : queues) {
+    const double steps = kBytesForEachCore / step_bytes[queue->attr("shared_name").string()];
+    queue->set_attr("capacity", attr::integer(static_cast<int64_t>(std::max(steps, kLeastSteps))));
+  }
 }
 
 }  // namespace graphshard

@@ -19,4 +19,8 @@ PhysicalCore core_of_host_end(const Node& node);
 // Turns either end into an op on the queue of `core`.
 void become_queue_op(Node& node, PhysicalCore core, std::string_view host);
 
+// Makes an enqueue wait while its infeed is far ahead. A TPU's input loop runs for hundreds of
+// steps at a time, and would fill the memory.
+void limit_infeed_queues(Module& module);
+
 }  // namespace graphshard

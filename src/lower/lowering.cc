@@ -69,6 +69,14 @@ void keep_boundary_name(Node& node) {
   }
 }
 
+// Those that named members of one cluster now all name the cluster.
+void drop_repeated_control_results(Function& function) {
+  absl::flat_hash_set<const Node*> listed;
+  for (Node* result : function.control_results()) {
+    if (!listed.insert(result->controls()[0]).second) result->clear_controls();
+  }
+}
+
 // A function that a cluster calls may bear its marks, but is no cluster of its own.
 void encapsulate_in(Graph& graph) {
   absl::flat_hash_set<std::string_view> clusters;
@@ -87,6 +95,7 @@ void encapsulate_in(Graph& graph) {
   rename_duplicate_clusters(graph, RenamedMembers::kBelowPivot);
   encapsulate_clusters(graph);
   build_replicate_ops(graph);
+  if (graph.function() != nullptr) drop_repeated_control_results(*graph.function());
 }
 
 // Replicated inputs and outputs that no cluster took.
@@ -182,6 +191,7 @@ class ModuleLowerer {
       }
       drop_stale_colocations(*graph);
     }
+    limit_infeed_queues(module_);
     if (widened > 0) {
       summary_.notes.push_back(fmt::format(
           "{} node(s) compute in float32, as they have no kernel for bfloat16", widened));

@@ -1,0 +1,368 @@
+"""`graphshard lower`: lowered graphs run in TensorFlow and give what a TPU would."""
+
+import contextlib
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tpu_models
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla import xla_data_pb2
+from tensorflow.python.compiler.xla.experimental import xla_sharding
+from tensorflow.python.tpu.ops import tpu_ops
+
+v1, tpu, raw = tf.compat.v1, tf.compat.v1.tpu, tf.raw_ops
+X = np.arange(12, dtype=np.float32).reshape(3, 4) / 4 - 1
+
+
+def cpus(count):
+    return "--devices", ",".join(f"/device:CPU:{i}" for i in range(count))
+
+
+def new_session(devices=8):
+    config = v1.ConfigProto(device_count={"CPU": devices}, operation_timeout_in_ms=30_000)
+    return v1.Session(graph=tf.Graph(), config=config)
+
+
+@contextlib.contextmanager
+def new_graph(v2_flow=True):
+    (v1.enable_control_flow_v2 if v2_flow else v1.disable_control_flow_v2)()
+    try:
+        with tf.Graph().as_default() as graph:
+            yield graph
+    finally:
+        v1.enable_control_flow_v2()
+
+
+def variable(value, name="w"):
+    return v1.Variable(value, name=name, use_resource=True)
+
+
+def assignment(replicas, cores):
+    coordinates = [[[x, y, 0, c] for y in range(2) for x in range(2) for c in range(2)]]
+    topology = tf.tpu.experimental.Topology(mesh_shape=[2, 2, 1, 2], device_coordinates=coordinates)
+    return tf.tpu.experimental.DeviceAssignment.build(
+        topology, computation_shape=[cores // 4 + 1, 1, 1, min(cores, 2)], num_replicas=replicas
+    )
+
+
+class Lowered:
+    """Runs a lowered graph by the tensors and ops of the original."""
+
+    def __init__(self, path, summary):
+        self.summary = summary
+        self.graph_def = v1.GraphDef.FromString(path.read_bytes())
+        self.nodes = [*self.graph_def.node]
+        self.nodes += [n for f in self.graph_def.library.function for n in f.node_def]
+        assert not [n.name for n in self.nodes if "TPU" in n.op + n.device]
+        self.session = new_session(len(summary["devices"]))
+        with self.session.graph.as_default():
+            tf.import_graph_def(self.graph_def, name="")
+
+    def __call__(self, fetches, feeds=None):
+        names = tf.nest.map_structure(lambda f: getattr(f, "name", f), fetches)
+        return self.session.run(names, feeds)
+
+
+@pytest.fixture
+def lower(graphshard, tmp_path):
+    """Lowers the default graph, and runs its variables' initialisers."""
+
+    def run(*arguments, status=0):
+        init = v1.global_variables_initializer()
+        (tmp_path / "in.pb").write_bytes(v1.get_default_graph().as_graph_def().SerializeToString())
+        out = tmp_path / "out.pb"
+        done = graphshard(
+            "lower", tmp_path / "in.pb", "-o", out, "--force", "--json", *arguments, status=status
+        )
+        if status != 0:
+            return done.stderr
+        lowered = Lowered(out, json.loads(done.stdout))
+        if "--fetch" not in arguments:
+            lowered(init)
+        return lowered
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    """The TPU graph's files, and what two loops of training give without a TPU."""
+    folder = tmp_path_factory.mktemp("bert")
+    data = tpu_models.batches(2 * tpu_models.STEPS_PER_LOOP)
+    with new_graph(v2_flow=False):
+        tpu_models.build_for_tpu(data)
+        v1.train.export_meta_graph(str(folder / "tpu.meta"), saver_def=v1.train.Saver().saver_def)
+    with new_graph(v2_flow=False), v1.Session() as session:
+        tpu_models.build_plain()
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver().save(session, str(folder / "start"))
+        logits = session.run("logits:0", {"ids:0": data[0, 0, : tpu_models.BATCH]})
+        losses = [
+            session.run("loss:0", {"ids:0": i, "labels:0": t}) for i, t in zip(*data, strict=True)
+        ]
+        weights = session.run({w.name: w for w in v1.global_variables()})
+    return folder, logits, losses, weights
+
+
+@pytest.mark.parametrize("devices", [1, 2, 8])
+def test_estimator_graph_trains_like_the_plain_model(graphshard, bert, tmp_path, devices):
+    folder, _, want_losses, want_weights = bert
+    graphshard("lower", folder / "tpu.meta", "-o", tmp_path / "cpu.meta", *cpus(devices))
+    with new_session(devices) as session:
+        saver = v1.train.import_meta_graph(str(tmp_path / "cpu.meta"))
+        saver.restore(session, str(folder / "start"))
+        session.run(["ConfigureDistributedTPU", "TPUCompilationResult", "start_input"])
+        losses = []
+        for _ in range(2):
+            session.run(["enqueue", "train"])
+            losses += [session.run("losses:0").mean() for _ in range(tpu_models.STEPS_PER_LOOP)]
+        weights = session.run({w.name: w for w in v1.global_variables()})
+        session.run("ShutdownDistributedTPU")
+    np.testing.assert_allclose(losses, want_losses, rtol=1e-4)
+    assert weights.keys() == want_weights.keys()
+    for name, want in want_weights.items():
+        np.testing.assert_allclose(weights[name], want, atol=1e-4, err_msg=name)
+
+
+def test_fetch_inside_the_training_loop_gives_an_inference_model(graphshard, bert, tmp_path):
+    folder, want, _, _ = bert
+    graphshard(
+        *("lower", folder / "tpu.meta", "--checkpoint", folder / "start", "-o", tmp_path / "model"),
+        *("--fetch", "logits=logits"),
+    )
+    model = tf.saved_model.load(str(tmp_path / "model"))
+    call = model.signatures["serving_default"]
+    (key,) = call.structured_input_signature[1]
+    assert "Infeed" in key
+    ids = tpu_models.batches(2 * tpu_models.STEPS_PER_LOOP)[0, 0, : tpu_models.BATCH]
+    np.testing.assert_allclose(call(**{key: tf.constant(ids)})["logits"], want, atol=1e-5)
+
+
+@pytest.mark.parametrize("v2_flow", [False, True])
+def test_groups_loop_and_branch_on_their_own(lower, v2_flow):
+    pairs = [[0, 2], [1, 3]]
+
+    def step(n, x):
+        def body(i, y):
+            summed = tf.cond(i > 0, lambda: tpu.cross_replica_sum(y, pairs), lambda: y + 1)
+            return i + 1, summed + tf.cast(xla.replica_id(), tf.float32)
+
+        alone = v1.while_loop(lambda y: y < 20, lambda y: y * 2, [x])
+        return v1.while_loop(lambda i, _: i < n, body, (0, x))[1], alone
+
+    with new_graph(v2_flow):
+        counts = v1.placeholder(tf.int32, [4], "counts")
+        results = tpu.replicate(step, [[counts[r], tf.constant(r + 1.0)] for r in range(4)])
+        lowered = lower(*cpus(2))
+    got = np.array(lowered(results, {"counts:0": [2, 1, 2, 1]}))
+    np.testing.assert_array_equal(got, [[8, 32], [4, 32], [10, 24], [8, 32]])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="disagree"):
+        lowered(results, {"counts:0": [2, 1, 1, 1]})
+
+
+@pytest.mark.parametrize("v2_flow", [False, True])
+def test_each_replica_changes_its_own_copy_of_a_shared_variable(lower, v2_flow):
+    with new_graph(v2_flow):
+        w = variable(1.0)
+
+        def step(x):
+            def body(i):
+                added = tf.cond(i < 2, lambda: w.assign_add(x), lambda: w.read_value())
+                with tf.control_dependencies([added]):
+                    return i + 1
+
+            with tf.control_dependencies([tf.identity(v1.while_loop(lambda i: i < 3, body, [0]))]):
+                return w.read_value()
+
+        results = tpu.replicate(step, [[tf.constant(x)] for x in (1.0, 10.0, 100.0)])
+        stored = w.read_value()
+        lowered = lower()
+    assert lowered(results) == [[3], [21], [201]]
+    assert lowered(results) == [[5], [23], [203]]
+    assert lowered(stored) == 5
+
+
+def test_cluster_is_atomic_and_host_work_shares_its_variable(lower):
+    with new_graph():
+        count, log = variable(0.0, "count"), variable(0.0, "log")
+
+        def step(x, unused):
+            count.assign_add(1.0)
+            tpu.outside_compilation(lambda y: log.assign_add(y, read_value=False), x)
+            return x
+
+        late = v1.placeholder(tf.float32, [], "late")
+        results = tpu.replicate(step, [[tf.constant(2.0), 0.0], [tf.constant(3.0), late]])
+        state = [count.read_value(), log.read_value()]
+        lowered = lower()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="late"):
+        lowered(results[0])
+    assert lowered(state) == [0, 0]
+    lowered(results[0], {"late:0": 0})
+    assert lowered(state) == [1, 5]
+
+
+def test_tf1_loop_gradient_across_an_exchange(lower):
+    def step(x):
+        y = v1.while_loop(
+            lambda i, _: i < 2, lambda i, y: (i + 1, y * x), (0, x), maximum_iterations=2
+        )[1]
+        return tf.gradients(tpu.cross_replica_sum(y) * x, x)
+
+    with new_graph(v2_flow=False):
+        results = tpu.replicate(step, [[tf.constant(1.0)], [tf.constant(2.0)]])
+        assert lower()(results) == [[9 + 3 * 3], [9 + 3 * 12]]
+
+
+def test_infeed_follows_the_device_assignment(lower):
+    topology = assignment(2, 1).topology
+    swapped = tf.tpu.experimental.DeviceAssignment(topology, [[[1, 0, 0, 1]], [[0, 0, 0, 0]]])
+
+    def step():
+        first = tpu_ops.infeed_dequeue(tf.int32, ())
+        return first * 10 + tpu_ops.infeed_dequeue(tf.int32, ())
+
+    with new_graph():
+        x = v1.placeholder(tf.int32, [], "x")
+        enqueue = [raw.InfeedEnqueue(input=x + k, device_ordinal=k) for k in (0, 3)]
+        results = tpu.replicate(step, [[], []], device_assignment=swapped)
+        lowered = lower()
+    lowered(enqueue, {"x:0": 1})
+    lowered(enqueue, {"x:0": 2})
+    assert lowered(results) == [[45], [12]]
+
+
+def test_fetching_an_outfeed_makes_inputs_of_the_infeed(lower):
+    def step():
+        _, x = tpu_ops.infeed_dequeue_tuple([tf.int32, tf.float32], [(), (2,)], name="infeed")
+        return tpu_ops.outfeed_enqueue(x + tpu.cross_replica_sum(x) / 2)
+
+    with new_graph():
+        tpu.replicate(step, [[], []])
+        tpu_ops.outfeed_dequeue(tf.float32, (2,), name="out", device_ordinal=0)
+        lowered = lower("--fetch", "out")
+    assert lowered.summary["infeed_inputs"] == ["infeed:1"]
+    np.testing.assert_array_equal(lowered("out:0", {"infeed:1": [1, 2]}), [2, 4])
+
+
+def test_shardings_split_work_over_a_replicas_cores(lower):
+    with new_graph():
+        halves = [variable(half, f"half{i}") for i, half in enumerate(np.split(X.T, 2))]
+        w = raw.TPUPartitionedInput(inputs=[h.handle for h in halves], partition_dim=0)
+
+        def step(x):
+            weights = xla_sharding.split(
+                raw.ReadVariableOp(resource=w, dtype=tf.float32), 0, 2, use_sharding_op=True
+            )
+            y = xla_sharding.split(x, 1, 2, use_sharding_op=True) @ weights
+            raw.AssignVariableOp(resource=w, value=weights * 2)
+            return tpu.cross_replica_sum(tf.tanh(y[:2]))
+
+        x = v1.placeholder(tf.float32, X.shape, "x")
+        inputs = [
+            [raw.TPUPartitionedInput(inputs=tf.split(x * k, 2, 1), partition_dim=1)] for k in (1, 2)
+        ]
+        (y,), _ = tpu.replicate(step, inputs, device_assignment=assignment(2, 2))
+        rows = raw.TPUPartitionedOutput(inputs=y, num_splits=2, partition_dim=0)
+        stored = tf.concat([h.read_value() for h in halves], 0)
+        lowered = lower()
+    assert lowered.summary["clusters"][0]["partitioned"]
+    assert {n.device for n in lowered.nodes} >= {f"/device:CPU:{i}" for i in range(4)}
+    want = (np.tanh(X @ X.T) + np.tanh(2 * X @ X.T))[:2]
+    np.testing.assert_allclose(np.concatenate(lowered(rows, {"x:0": X})), want, atol=1e-5)
+    np.testing.assert_array_equal(lowered(stored), 2 * X.T)
+
+
+def test_xla_ops_become_plain_ones(lower):
+    numbers = xla_data_pb2.DotDimensionNumbers(
+        lhs_contracting_dimensions=[0], rhs_contracting_dimensions=[0]
+    )
+    updated = X.copy()
+    updated[2:, :2] = 7
+    spread = np.full((6, 7), 9, np.float32)
+    spread[1::2, ::2] = X
+    cases = [
+        (lambda x: xla.dot_general(x, x[:, :2], numbers), X.T @ X[:, :2]),
+        (lambda x: xla.dynamic_slice(x, [5, 1], [2, 2]), X[1:, 1:3]),
+        (lambda x: xla.dynamic_update_slice(x, [[7.0, 7.0]], [9, -1]), updated),
+        (lambda x: xla.pad(x, 9.0, [1, -1], [0, -2], [1, 1]), spread[:, 1:-2]),
+        (lambda x: xla.sort(-x), np.sort(-X)),
+        (lambda x: raw.XlaSplitND(input=x, N=4, num_splits=[2, 2], paddings=[1, 0])[1], X[:2, 2:]),
+        (
+            lambda x: gen_xla_ops.xla_all_reduce(x, [[0, 1]], "Max", "CrossReplica"),
+            np.maximum(X, -X),
+        ),
+        (lambda x: gen_xla_ops.xla_reduce_scatter(x * x, [[1, 0]], 1, "Mean"), (X * X)[:, 2:]),
+    ]
+    with new_graph():
+        results = tpu.replicate(lambda x: [f(x) for f, _ in cases], [[X], [-X]])[0]
+        lowered = lower()
+    assert not [n.op for n in lowered.nodes if n.op.startswith("Xla")]
+    for got, (_, want) in zip(lowered(results), cases, strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-6)
+
+
+def test_bfloat16_stays_unless_asked_or_without_a_kernel(lower):
+    def step(x):
+        narrow = tf.cast(x, tf.bfloat16)
+        looped = tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, y + narrow), (0, narrow))[1]
+        return tf.cast(tpu.cross_replica_sum(looped), tf.float32), tf.math.lgamma(narrow + 2)
+
+    with new_graph():
+        results = tpu.replicate(step, [[tf.constant(1.001)]] * 2)[0]
+        rounded, gamma = lower()(results)
+        exact, _ = lower("--float32")(results)
+    assert rounded == 6
+    assert gamma.dtype == tf.bfloat16.as_numpy_dtype
+    assert float(gamma) == pytest.approx(np.log(2), abs=0.01)
+    assert exact == pytest.approx(6.006)
+
+
+def test_saved_model_with_clusters_in_functions(graphshard, tmp_path):
+    class Model(tf.Module):
+        def __init__(self):
+            self.w = tf.Variable(1.0)
+
+        @tf.function(input_signature=[tf.TensorSpec([2])])
+        def train(self, x):
+            def step(y):
+                return self.w.assign_add(y) + tpu.cross_replica_sum(y)
+
+            def body(i, _):
+                return i + 1, tf.stack([y for (y,) in tpu.replicate(step, [[x[0]], [x[1]]])])
+
+            return tf.while_loop(lambda i, _: i < 2, body, (0, x))[1]
+
+        @tf.function(input_signature=[tf.TensorSpec([2])])
+        def serve(self, x):
+            @tf.function
+            def on_tpu():
+                return tpu.rewrite(lambda: x * self.w)
+
+            body = on_tpu.get_concrete_function()
+            return raw.TPUPartitionedCall(
+                args=body.captured_inputs,
+                device_ordinal=raw.TPUOrdinalSelector(),
+                Tout=[tf.float32],
+                f=body,
+            )[0]
+
+    model = Model()
+    tf.saved_model.save(model, str(tmp_path / "tpu"), {"train": model.train, "serve": model.serve})
+    graphshard("lower", tmp_path / "tpu", "-o", tmp_path / "cpu")
+    loaded, x = tf.saved_model.load(str(tmp_path / "cpu")), tf.constant([1.0, 10.0])
+    np.testing.assert_array_equal(loaded.signatures["train"](x=x)["output_0"], [14, 23])
+    np.testing.assert_array_equal(loaded.serve(x), [3, 30])
+    refusal = graphshard("shard", tmp_path / "tpu", "-o", tmp_path / "x", "--mesh", 2, status=1)
+    assert "graphshard lower" in refusal.stderr
+
+
+def test_embedding_ops_are_refused_by_name(lower):
+    with new_graph():
+        raw.EnqueueTPUEmbeddingIntegerBatch(batch=[[1]], mode_override="train")
+        tf.constant(1.0, name="other")
+        assert "cannot lower EnqueueTPUEmbeddingIntegerBatch" in lower(status=1)
+        assert lower("--fetch", "other")("other:0") == 1
