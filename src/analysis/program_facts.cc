@@ -6,7 +6,10 @@
 namespace graphshard {
 
 ProgramFacts::ProgramFacts(const Program& program) : program_(program) {
-  for (const Entry& entry : program.entries) lay_out(*entry.function);
+  NodeSlots count;
+  for (const Entry& entry : program.entries) lay_out(*entry.function, count);
+  facts_.resize(count.first_result);
+  rules_.resize(count.rule);
   do {
     name_inputs();
     walk();
@@ -21,21 +24,16 @@ ProgramFacts::ProgramFacts(const Program& program) : program_(program) {
   resolve_all();
 }
 
-void ProgramFacts::lay_out(Function& function) {
+void ProgramFacts::lay_out(Function& function, NodeSlots& next) {
   const Graph& graph = function.body();
   Region region{region_order(function), std::vector<NodeSlots>(graph.id_limit())};
-  size_t values = facts_.size();
-  size_t nodes = rules_.size();
   for (const Node* node : region.order) {
-    region.slots[node->id()] = {static_cast<uint32_t>(nodes++), static_cast<uint32_t>(values)};
-    values += node->num_outputs();
-  }
-  facts_.resize(values);
-  rules_.resize(nodes);
-  for (const Node* node : region.order) {
+    region.slots[node->id()] = next;
+    ++next.rule;
+    next.first_result += node->num_outputs();
     for (Function* inner : regions_of(*node)) {
       tree_.add(inner->body(), graph);
-      lay_out(*inner);
+      lay_out(*inner, next);
     }
   }
   if (regions_.size() <= graph.number()) regions_.resize(graph.number() + 1);

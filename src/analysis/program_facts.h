@@ -53,7 +53,7 @@ class ProgramFacts {
   Facts& facts(Value value) { return facts_[number(value)]; }
   std::span<Facts> results_of(Node& node);
 
-  void lay_out(Function& function);
+  void lay_out(Function& function, NodeSlots& next);
   void name_inputs();
   void walk();
   void walk_region(Function& function);

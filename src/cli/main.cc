@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <vector>
 
 #include "cli/commands.h"
@@ -5,6 +7,11 @@
 // NOLINTNEXTLINE(bugprone-exception-escape): run_command_line catches what commands raise.
 int main(int argc, char** argv) {
   using namespace graphshard;
+  // Each pass frees large tables that the next one allocates again. Handing them back to the system
+  // in between costs a page fault for every page.
+  constexpr int kLargestKept = 32 << 20;
+  mallopt(M_MMAP_THRESHOLD, kLargestKept);
+  mallopt(M_TRIM_THRESHOLD, 2 * kLargestKept);
   const std::vector<CommandEntry> commands = {
       {"shard", "Make a model run across many devices", define_shard_command},
       {"lower", "Make a TPU model run on CPUs or GPUs", define_lower_command},

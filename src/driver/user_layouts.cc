@@ -165,7 +165,7 @@ GivenLayouts UserLayouts::resolve(Program& program, const ProgramFacts& facts,
       }
       given.tensors.emplace_back(arg, layout);
     }
-    resolve_marks(function, facts, given);
+    if (rules_.has_tensor_patterns()) resolve_marks(function, facts, given);
   }
   resolve_variables(program, facts, entries, given);
   for (const Variable& variable : program.variables)

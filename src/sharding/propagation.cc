@@ -306,7 +306,8 @@ class Propagation {
         return is_from_batch[facts_.number(value)];
       };
       if (std::none_of(node->inputs().begin(), node->inputs().end(), from_batch)) continue;
-      for (const Value result : node->outputs()) is_from_batch[facts_.number(result)] = true;
+      for (int i = 0; i < node->num_outputs(); ++i)
+        is_from_batch[facts_.number(node->output(i))] = true;
       for (Function* inner : regions_of(*node)) {
         for (int i = 0; i < std::ssize(inner->args()); ++i) {
           is_from_batch[facts_.number(inner->args()[i]->output())] =

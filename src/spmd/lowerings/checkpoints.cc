@@ -82,12 +82,25 @@ class SliceList {
     LocalBuilder& b = n.builder();
     const AxisList axes = AxisList::of_mask(axes_);
     const int shards = n.mesh().num_shards(axes);
-    std::vector<std::string> table;
-    for (int shard = 0; shard < shards; ++shard) {
-      for (const Item& item : items_) {
-        table.push_back(slice_of_device(n, item.tensor, item.listed, item.layout,
-                                        n.mesh().neighbour(0, axes, shard)));
+    std::vector<std::string> table(shards * items_.size());
+    // Layers repeat, so most tensors are cut as an earlier one was.
+    std::vector<size_t> distinct;
+    for (size_t i = 0; i < items_.size(); ++i) {
+      const Item& item = items_[i];
+      const auto twin = std::find_if(distinct.begin(), distinct.end(), [&](size_t other) {
+        return items_[other].layout == item.layout &&
+               items_[other].listed.slice == item.listed.slice &&
+               n.sizes(items_[other].tensor) == n.sizes(item.tensor);
+      });
+      for (int shard = 0; shard < shards; ++shard) {
+        const size_t row = shard * items_.size();
+        table[row + i] = twin != distinct.end()
+                             ? table[row + *twin]
+                             : slice_of_device(n, item.tensor, item.listed, item.layout,
+                                               n.mesh().neighbour(0, axes, shard));
       }
+      constexpr size_t kRemembered = 32;
+      if (twin == distinct.end() && distinct.size() < kRemembered) distinct.push_back(i);
     }
     if (shards == 1) return b.strings(table);
     return b.op("GatherV2", {b.constant(encode_strings({shards, std::ssize(items_)}, table)),
