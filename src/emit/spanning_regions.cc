@@ -75,8 +75,9 @@ void RegionEmitter::gate_new_nodes(size_t first_id, Node* gate) {
     const auto is_gated = [&](Value input) {
       return input.node->id() >= first_id && !always_live.contains(input.node);
     };
-    if (node->id() < first_id || always_live.contains(node) ||
-        std::any_of(node->inputs().begin(), node->inputs().end(), is_gated))
+    if (node->id() < first_id || always_live.contains(node)) continue;
+    // Each input of a While enters the loop by itself, and none may do so alive.
+    if (!node->is("While") && std::any_of(node->inputs().begin(), node->inputs().end(), is_gated))
       continue;
     node->add_control(gate);
   }

@@ -75,6 +75,8 @@ class Simplifier {
     order_.note_and_unlink(region, nodes);
     for (Node* node : nodes) {
       if (has_regions(*node)) forward_unchanged_values(*node);
+      // What it prints is gathered, but what passes through it need not be.
+      if (node->is("Print")) region.body().replace_uses(node->output(), node->input(0));
       if (!only_forwards(*node)) continue;
       forward_outputs(*node, std::vector(node->inputs().begin(), node->inputs().end()));
       region.body().remove(node);

@@ -8,6 +8,11 @@
 namespace graphshard {
 namespace {
 
+bool is_awaited(const Node& node) {
+  return std::any_of(node.uses().begin(), node.uses().end(),
+                     [](Use use) { return use.is_control(); });
+}
+
 bool asks_only_for_sizes(const Node& user) {
   return user.is("Shape") || user.is("ShapeN") || user.is("Size") || user.is("Rank");
 }
@@ -106,6 +111,8 @@ void NodeLowering::run() {
   } else {
     run_kernel();
   }
+  // Code may answer for a stateful op without running any, yet others are ordered through it.
+  if (!is_in_order_ && is_awaited(node_)) in_order(builder().after({}));
   for (const auto& [operand, scratch] : staged_variables_) unstage_variable(operand, scratch);
   define_results();
 }
@@ -319,8 +326,8 @@ void NodeLowering::stretch(int operand, int dimension) {
   if (factor == kWhole || assignment_[factor].is_whole() || own == rule_.factors[factor].size)
     return;
   const Value result_size = b.scalar(b.global_size(rule_.factors[factor].size));
-  const Value is_one = b.op("LogicalAnd", {b.equal(b.global_size(own), 1),
-                                           b.op("NotEqual", {result_size, b.scalar(1)})});
+  const Value is_one = b.op(
+      "LogicalAnd", {b.equal(b.global_size(own), 1), b.op("NotEqual", {result_size, b.scalar(1)})});
   const Value tensor = operands[operand];
   const auto rows_if = [&](int64_t if_one, int64_t otherwise) {
     return b.slice(tensor, rank(operand), dimension, 0, b.select(is_one, if_one, otherwise));
@@ -403,6 +410,7 @@ void NodeLowering::unstage_variable(int operand, Value scratch) {
 Node* NodeLowering::in_order(Node* stateful) {
   for (Node* earlier : earlier_effects_) stateful->add_control(earlier);
   earlier_effects_ = {stateful};
+  is_in_order_ = true;
   region_.define_effect(node_, stateful);
   return stateful;
 }
@@ -415,10 +423,7 @@ Node* NodeLowering::run_kernel() {
   for (const Value operand : operands) copy->add_input(operand);
   if (runs_once_) copy->set_attr(kOnceAttr, attr::boolean(true));
   results = copy->outputs();
-  const auto is_control = [](Use use) { return use.is_control(); };
-  const bool is_ordered = !earlier_effects_.empty() ||
-                          std::any_of(node_.uses().begin(), node_.uses().end(), is_control);
-  return is_ordered ? in_order(copy) : copy;
+  return !earlier_effects_.empty() || is_awaited(node_) ? in_order(copy) : copy;
 }
 
 void NodeLowering::define_results() {

@@ -78,6 +78,7 @@ class NodeLowering {
   std::vector<Node*> earlier_effects_;
   std::vector<std::pair<int, Value>> staged_variables_;
   bool runs_once_;
+  bool is_in_order_ = false;
 };
 
 // Attrs that describe the whole tensors, or where the model used to run, do not carry over.

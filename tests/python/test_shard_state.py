@@ -69,6 +69,18 @@ def test_an_update_that_no_layout_suits_is_made_on_a_copy(graphshard, tmp_path):
     shard(graphshard, model, "m=4", *layouts("w=m", "slot=_,m")).assert_agrees(inputs, inputs)
 
 
+def test_a_variables_shape_is_that_of_the_whole(graphshard, tmp_path):
+    w = tf.Variable(floats(6, 4), name="w")
+
+    def step(x):
+        before = tf.raw_ops.VariableShape(input=w.handle)
+        return before, w.assign_add(x)
+
+    inputs = {"x": floats(6, 4)}
+    model = export(tmp_path / "model", step, inputs, [w])
+    shard(graphshard, model, "4", *layouts("w=data")).assert_agrees(inputs)
+
+
 def test_a_variable_that_changes_its_shape(graphshard, tmp_path):
     seen = tf.Variable(floats(1, 2), shape=[None, 2], name="seen")
     spec = {"x": tf.TensorSpec([None, 2])}

@@ -1,0 +1,120 @@
+#include "analysis/program_facts.h"
+
+#include "graph_testing.h"
+#include "passes/tidy.h"
+
+namespace graphshard {
+namespace {
+
+// The program of a graph whose inputs are its placeholders and whose result is `y`.
+class Inferred {
+ public:
+  explicit Inferred(std::string_view text) : module_(parse_graph(text)), program_{module_.get()} {
+    std::vector<Feed> feeds;
+    for (Node* node : module_->graph().nodes()) {
+      if (node->is("Placeholder")) feeds.push_back({node->output(), node->attr("shape").shape()});
+    }
+    const Value y = module_->graph().find_tensor("y");
+    entry_ = extract_entry(*module_, "entry", feeds, {&y, 1});
+    program_.entries.push_back({"entry", entry_});
+    build_regions(*entry_);
+    simplify_program(program_);
+    facts_ = std::make_unique<ProgramFacts>(program_);
+  }
+
+  Node* node(std::string_view name) const { return entry_->body().find(name); }
+  const Dims& sizes(std::string_view name) const { return facts_->of(node(name)->output()).dims; }
+  const Dims& result() const { return facts_->of(entry_->results()[0]->input(0)).dims; }
+
+ private:
+  std::unique_ptr<Module> module_;
+  Program program_;
+  Function* entry_;
+  std::unique_ptr<ProgramFacts> facts_;
+};
+
+TEST(ProgramFacts, FollowsTheBatchThroughShapeArithmetic) {
+  const Inferred inferred(R"(
+    x = Placeholder() dtype=float32 shape=shape[?,16,4]
+    zero = Const() dtype=int32 value=int32[]{0}
+    rest = Const() dtype=int32 value=int32[]{-1}
+    sizes = Shape(x)
+    batch = GatherV2(sizes, zero, zero)
+    wanted = Pack(rest, batch)
+    y = Reshape(x, wanted)
+  )");
+  EXPECT_EQ(inferred.result(), (Dims{64, inferred.sizes("x")[0]}));
+}
+
+TEST(ProgramFacts, MakesSizesEqualOnlyWhereAnOpNeedsIt) {
+  const std::string inputs = R"(
+    a = Placeholder() dtype=float32 shape=shape[?,2]
+    b = Placeholder() dtype=float32 shape=shape[?,2]
+  )";
+  const Inferred added(inputs + "y = AddN(a, b)");
+  EXPECT_EQ(added.sizes("a"), added.sizes("b"));
+  const Inferred broadcast(inputs + "y = AddV2(a, b)");
+  EXPECT_NE(broadcast.sizes("a"), broadcast.sizes("b"));
+  EXPECT_NE(broadcast.result(), broadcast.sizes("a"));
+}
+
+TEST(ProgramFacts, ALoopKeepsOnlyTheSizesThatItsBodyKeeps) {
+  const Inferred inferred(R"(
+    x = Placeholder() dtype=float32 shape=shape[?,2]
+    y = While(x) cond=@go_on body=@widen
+    function go_on(h: float32) {
+      yes = Const() dtype=bool value=bool[]{true}
+      return result: bool = yes
+    }
+    function widen(h: float32) {
+      one = Const() dtype=int32 value=int32[]{1}
+      wider = ConcatV2(h, h, one)
+      return result: float32 = wider
+    }
+  )");
+  EXPECT_EQ(inferred.result()[0], inferred.sizes("x")[0]);
+  EXPECT_FALSE(inferred.result()[1].is_static());
+}
+
+TEST(ProgramFacts, AnErrorGivesTheChainOfCalls) {
+  const std::string message = error_of([] {
+    Inferred(R"(
+      x = Placeholder() dtype=float32 shape=shape[3,2]
+      y = PartitionedCall(x) f=@outer Tout=[float32]
+      function outer(a: float32) {
+        layer = PartitionedCall(a) f=@inner Tout=[float32]
+        return result: float32 = layer
+      }
+      function inner(b: float32) {
+        product = MatMul(b, b)
+        return result: float32 = product
+      }
+    )");
+  });
+  EXPECT_TRUE(contains(message, "node 'product' (MatMul) in function 'inner'"));
+  EXPECT_TRUE(
+      contains(message, "called by node 'layer' in function 'outer'\n  called by node 'y'"));
+}
+
+TEST(Tidy, InliningKeepsTheOrderOfSideEffects) {
+  const Inferred inferred(R"(
+    x = Placeholder() dtype=float32 shape=shape[]
+    v = VarHandleOp() dtype=float32 shape=shape[] shared_name="v"
+    before = ReadVariableOp(v) dtype=float32
+    call = StatefulPartitionedCall(v, x) f=@bump Tout=[]
+    after = ReadVariableOp(v, ^call) dtype=float32
+    y = Sub(after, before)
+    function bump(handle: resource, by: float32) stateful {
+      add = AssignAddVariableOp(handle, by)
+      control add = add
+    }
+  )");
+  const Node* write = inferred.node("call/add");
+  ASSERT_EQ(write->controls().size(), 1);
+  EXPECT_EQ(write->controls()[0], inferred.node("before"));
+  ASSERT_EQ(inferred.node("after")->controls().size(), 1);
+  EXPECT_EQ(inferred.node("after")->controls()[0], write);
+}
+
+}  // namespace
+}  // namespace graphshard
