@@ -129,7 +129,7 @@ OpFamily linear_algebra_ops() {
               {"Lu", "... i i -> ... i i, ... i; whole i"},
               {"MatrixSolve", "... i i, ... i k -> ... i k; whole i"},
               {"MatrixTriangularSolve", "* i i, * i k -> * i k; whole i"},
-              {"BandedTriangularSolve", "* _ i, * i k -> * i k; whole i; nonempty * k"},
+              {"BandedTriangularSolve", "* _ i, * i k -> * i k; whole * i; nonempty k"},
               {"MatrixSolveLs", "... m i, ... m k, - -> ... i k; whole m i; nonempty k"},
               {"TridiagonalMatMul", "... 1 i, ... 1 i, ... 1 i, ... i k -> ... i k; whole i"},
               {"TridiagonalSolve", "... 3 i, ... i k -> ... i k; whole i; nonempty k"},

@@ -61,7 +61,7 @@ OpFamily normalization_ops() {
           {"FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", batch_norm, kWholeBatch},
           {"FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3", batch_norm_grad,
            kWholeBatch},
-          {"BatchNormWithGlobalNormalization", "n h w c, c -> n h w c"},
+          {"BatchNormWithGlobalNormalization", "n h w c, c -> n h w c; nonempty c"},
           {"LRN LRNGrad", "n h w c -> n h w c; whole c"},
       }};
 }

@@ -54,7 +54,10 @@ constexpr std::array kRewritten = {
     Unlisted{"Reference variables: they become resource variables, which are split",
              "Apply* Assign AssignAdd AssignSub IsVariableInitialized Scatter* SparseApply* "
              "Variable VariableV2"},
-    Unlisted{"TPU ops: `lower` replaces them", "ConfigureDistributedTPU TPU*"},
+    Unlisted{"TPU ops: `lower` replaces them", "ConfigureDistributedTPU TPU* _TPUCompileMlir"},
+    Unlisted{"A function's arguments and results", "_Arg _Retval"},
+    Unlisted{"They exist only inside DTensor or TensorFlow's MLIR",
+             "CopyToMesh* DTensor* IfRegion Relayout* WhileRegion"},
 };
 
 constexpr std::array kCommonWholeOps = {

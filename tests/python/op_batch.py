@@ -1,4 +1,4 @@
-"""Runs many op cases in one graph, through one `shard` and one Session, and names those that fail."""
+"""Runs many op cases in one graph, through one `shard` and one Session."""
 
 import json
 import re
@@ -134,10 +134,9 @@ class Instance:
                 name = self.variables[i][0] if i in self.variables else self.inputs[i][:-2]
                 dims = [d for d, size in enumerate(tensor.dims.split()) if size.isdigit()]
                 found += [({name: "_," * d + "a"}, False) for d in dims]
-            ranks = [] if self.case.is_plain else zip(self.results, self.ranks, strict=True)
-            for d in range(max(rank or 0 for rank in self.ranks) if ranks else 0):
-                ranked = zip(self.results, self.ranks, strict=True)
-                found.append(({r: "_," * d + "a" for r, k in ranked if d < (k or 0)}, False))
+            ranks = {r: rank or 0 for r, rank in zip(self.results, self.ranks, strict=True)}
+            for d in range(0 if self.case.is_plain else max(ranks.values())):
+                found.append(({r: "_," * d + "a" for r, rank in ranks.items() if d < rank}, False))
         return found
 
 

@@ -236,36 +236,6 @@ void sparse_rows(NodeLowering& n) {
   }
 }
 
-void diagonal(NodeLowering& n) {
-  const int half = n.rank(0) / 2;
-  for (const auto& [d, split] : n.layout(0).cuts()) {
-    n.operands[0] =
-        n.builder().slice(n.operands[0], 2 * half, half + d, n.begin(0, d), n.extent(0, d));
-  }
-  n.run_kernel();
-}
-
-// For ops some of whose results lack a split factor, and are the same on every shard.
-void kernel(NodeLowering& n) { n.run_kernel(); }
-
-// TensorFlow's shape inference for some ops goes wrong on sizes that it does not know, and a shard
-// has lost those of the whole tensor. Such an op is told the sizes that are not split, or nothing.
-void with_stated_shapes(NodeLowering& n) {
-  Dims sizes = n.sizes(0);
-  for (const Layout::Cut& cut : n.layout(0).cuts()) sizes[cut.dimension] = Dim::unknown();
-  n.operands[0] = n.builder().op("EnsureShape", {n.operands[0]},
-                                 {{"shape", attr::shape(Facts::of(sizes).static_shape())}});
-  n.run_kernel();
-}
-
-void with_hidden_shapes(NodeLowering& n) {
-  for (const int i : {0, 1}) {
-    n.operands[i] =
-        n.builder().op("PlaceholderWithDefault", {n.operands[i]}, {{"shape", attr::shape({})}});
-  }
-  n.run_kernel();
-}
-
 }  // namespace
 
 LoweringTable indexing_lowerings() {
@@ -279,11 +249,7 @@ LoweringTable indexing_lowerings() {
           {"ctc_loss", ctc_loss},
           {"sorted_segments", sorted_segments},
           {"sparse_segments", sparse_segments},
-          {"sparse_rows", sparse_rows},
-          {"diagonal", diagonal},
-          {"kernel", kernel},
-          {"with_stated_shapes", with_stated_shapes},
-          {"with_hidden_shapes", with_hidden_shapes}};
+          {"sparse_rows", sparse_rows}};
 }
 
 }  // namespace graphshard

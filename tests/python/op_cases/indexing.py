@@ -69,7 +69,8 @@ row("SegmentMean", I("5 c"), Sorted("5", 3))
 PICKS = I("6", "k"), Sorted("6", 4)
 row("SparseSegmentMean SparseSegmentSqrtN SparseSegmentSum", F("k c"), *PICKS)
 row(
-    "SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments SparseSegmentSumWithNumSegments",
+    "SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments "
+    "SparseSegmentSumWithNumSegments",
     F("k c"),
     *PICKS,
     5,

@@ -7,7 +7,10 @@ from tensorflow.python.framework import op_def_registry
 from .indexing import Places
 from .language import Calc, Distinct, F, I, Positive, Var, family, program, raw, row
 
-OPTIMIZERS = "Adadelta Adagrad AdagradDA AdagradV2 CenteredRMSProp Ftrl FtrlV2 KerasMomentum Momentum ProximalAdagrad ProximalGradientDescent RMSProp"
+OPTIMIZERS = (
+    "Adadelta Adagrad AdagradDA AdagradV2 CenteredRMSProp Ftrl FtrlV2 "
+    "KerasMomentum Momentum ProximalAdagrad ProximalGradientDescent RMSProp"
+)
 DENSE_OPTIMIZERS = "AdaMax Adam AdamWithAmsgrad AddSign GradientDescent PowerSign"
 SPECIAL = {"lr_power": -0.5, "global_step": np.int64(3), "l1": 0.01, "mg": Var(F("k c+1", 0, 0.1))}
 # A variable cannot be padded, so the kernels that refuse empty rows need a column on each device.
@@ -176,7 +179,8 @@ program(
     "EmptyTensorList "
     + each(
         "TensorList",
-        "PushBack PopBack Reserve SetItem Stack FromTensor Resize GetItem Gather Length ElementShape",
+        "PushBack PopBack Reserve SetItem Stack FromTensor Resize GetItem Gather Length "
+        "ElementShape",
     ),
     lists,
     F("3 n c"),
