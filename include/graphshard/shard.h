@@ -28,6 +28,14 @@ struct ShardOptions {
   std::string mesh;
   // "cpu", "gpu", or a comma-separated list of device names.
   std::string devices = "cpu";
+  // A file in the form of TF_CONFIG, whose chief and workers share the mesh.
+  std::string cluster_file = {};
+  // "dataflow", or "nccl" for TensorFlow's collective ops.
+  std::string collectives = "dataflow";
+  // Whether TensorFlow is to compile what it can with XLA.
+  bool xla = false;
+  // Adds the signatures `graphshard_save` and `graphshard_free`.
+  bool admin_signatures = false;
   // A file of layouts, one to a line. Those in `layouts` come after its own.
   std::string layouts_file = {};
   // "PATTERN=SPEC"; the last that matches wins.

@@ -24,5 +24,6 @@ void define_opt_command(Command& command);
 void define_inspect_command(Command& command);
 void define_ops_command(Command& command);
 void define_verify_command(Command& command);
+void define_worker_command(Command& command);
 
 }  // namespace graphshard

@@ -20,6 +20,7 @@ int main(int argc, char** argv) {
        define_inspect_command},
       {"ops", "List the ops that can be split, and along what", define_ops_command},
       {"verify", "Run two models in TensorFlow and compare them", define_verify_command},
+      {"worker", "Serve one task of a TensorFlow cluster", define_worker_command},
   };
   return run_command_line(commands, argc, argv);
 }

@@ -33,6 +33,13 @@ void define_shard_command(Command& command) {
                "Splits the weights too, and gathers each where it is used");
   command.option("--devices", "cpu|gpu|LIST", options.devices,
                  "The mesh's devices, in row-major order");
+  command.option("--cluster", "FILE", options.cluster_file,
+                 "Spreads the mesh over the workers of a file in TF_CONFIG's form");
+  command.option("--collectives", "dataflow|nccl", options.collectives,
+                 "How devices exchange tensors; nccl uses TensorFlow's collective ops");
+  command.flag("--xla", options.xla, "Marks each device's work for XLA");
+  command.flag("--admin-signatures", options.admin_signatures,
+               "Adds signatures that save and free the variables, for any caller");
   command.repeated("--signature", "KEY", entries.signatures, "A signature to keep; by default all");
   add_entry_arguments(command, entries.feeds, entries.fetches, entries.targets);
   command.option("--function", "NAME", entries.function,

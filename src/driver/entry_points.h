@@ -39,6 +39,9 @@ void choose_signatures(Model& model, const EntryOptions& options);
 // a saver that is added if there is none, or else from their initialisers.
 void provide_for_variables(Model& model, ModelFormat output_format);
 
+// Makes a loader run these nodes too.
+void extend_init_op(Model& model, std::vector<Node*> steps);
+
 // The entry points refer to names within `model`.
 std::vector<EntryPoint> find_entry_points(Model& model, const EntryOptions& options);
 

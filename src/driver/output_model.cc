@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "ir/call_graph.h"
+
 namespace graphshard {
 namespace {
 
@@ -102,6 +104,8 @@ Replacement replace_graph(Model& model, std::span<const EntryPoint> entries,
     boundary.connect_outputs(entries[e], emitted, shapes);
     replacement.exchanges.push_back(std::move(emitted.exchanges));
   }
+  // A function with variables on the host is only the pattern for each GPU's own copy.
+  if (target.has_gpus) remove_unreachable_functions(*output);
   // With an object graph or a collection of variables, tf.saved_model.load would move every
   // variable to one device. Other collections name nodes that are gone.
   model.object_graph = {};

@@ -2,7 +2,9 @@
 
 #include <cctype>
 
+#include "driver/admin_signatures.h"
 #include "driver/guard.h"
+#include "driver/large_constants.h"
 #include "driver/output_model.h"
 #include "driver/user_layouts.h"
 #include "io/model_reader.h"
@@ -15,6 +17,7 @@
 #include "report/summary.h"
 #include "sharding/training_state.h"
 #include "spmd/partition.h"
+#include "support/error.h"
 
 namespace graphshard {
 namespace {
@@ -54,18 +57,33 @@ StateSharding state_sharding(const ShardOptions& options) {
   return options.shard_update ? StateSharding::kUpdate : StateSharding::kNone;
 }
 
+Target target_of(const ShardOptions& options) {
+  std::vector<std::string> tasks;
+  if (!options.cluster_file.empty()) tasks = read_cluster_tasks(options.cluster_file);
+  Target target = Target::parse(Mesh::parse(options.mesh), options.devices, tasks);
+  if (options.collectives != "dataflow" && options.collectives != "nccl")
+    fail_usage("--collectives takes dataflow or nccl, not '{}'", options.collectives);
+  target.uses_collectives = options.collectives == "nccl";
+  target.uses_xla = options.xla;
+  return target;
+}
+
 class ShardPipeline {
  public:
   ShardPipeline(const ModelDestination& destination, const ShardOptions& options)
       : destination_(destination),
         options_(options),
-        target_(Target::parse(Mesh::parse(options.mesh), options.devices)),
+        target_(target_of(options)),
         user_layouts_(options, target_.mesh),
         passes_(options.instrumentation) {}
 
-  ShardSummary run(const ModelSource& source) {
-    passes_.time("read", [&] { read(source); });
+  ShardSummary run(const ModelSource& source, const ConstantNames& moved = {}) {
+    passes_.time("read", [&] { read(source, moved); });
     tidy();
+    if (moved.empty() && format_of(destination_) == ModelFormat::kSavedModel) {
+      const ConstantNames large = constants_past_limit(program_, entries_, target_);
+      if (!large.empty()) return ShardPipeline(destination_, options_).run(source, large);
+    }
     std::optional<ProgramFacts> facts;
     std::optional<Layouts> layouts;
     LocalProgram local;
@@ -79,7 +97,9 @@ class ShardPipeline {
     });
     if (passes_.verifies()) layouts->verify();
     passes_.convert("partition", *model_.module, [&]() -> Module& {
-      local = partition(*facts, *layouts, target_.mesh, {target_.devices, target_.has_gpus});
+      local = partition(*facts, *layouts, target_.mesh,
+                        {target_.devices, target_.has_gpus, target_.sites});
+      if (options_.admin_signatures) fill_free_entry(local);
       return *local.module;
     });
     if (!model_.object_graph.empty()) {
@@ -89,6 +109,7 @@ class ShardPipeline {
     }
     passes_.convert("emit", *local.module, [&]() -> Module& {
       replacement = replace_graph(model_, entries_, *facts, local, target_);
+      if (options_.admin_signatures) add_save_signature(model_);
       return *model_.module;
     });
     passes_.time("write", [&] { write_model(model_, destination_); });
@@ -98,11 +119,15 @@ class ShardPipeline {
   }
 
  private:
-  void read(const ModelSource& source) {
+  void read(const ModelSource& source, const ConstantNames& moved) {
     model_ = read_model(source);
     check_destination(model_, destination_);
     choose_signatures(model_, options_.entries);
     provide_for_variables(model_, format_of(destination_));
+    move_constants_to_assets(model_, moved);
+    if (!moved.empty())
+      summary_.notes.emplace_back("large constants are in assets/, as the graph would pass 2 GiB");
+    if (options_.admin_signatures) add_free_signature(model_);
     entries_ = find_entry_points(model_, options_.entries);
   }
 

@@ -87,8 +87,10 @@ Node* initializer_of(const Model& model, const Node& variable) {
   return graph.find(fmt::format("{}/Assign", variable.name()));
 }
 
+}  // namespace
+
 // The init op is named in one way only, whichever the model used.
-void set_init_op(Model& model, std::vector<Node*> steps) {
+void extend_init_op(Model& model, std::vector<Node*> steps) {
   Graph& graph = model.module->graph();
   Node* init = graph.find_tensor(model.init_op()).node;
   if (const Collection* tables = model.find_collection("table_initializer");
@@ -111,8 +113,6 @@ void set_init_op(Model& model, std::vector<Node*> steps) {
   model.signatures.insert(place, {key, {}, {{key, {std::string(init->name())}}}});
 }
 
-}  // namespace
-
 void provide_for_variables(Model& model, ModelFormat output_format) {
   const std::vector<Node*> variables = needed_variables(model);
   const bool has_checkpoint = !model.checkpoint.empty();
@@ -133,7 +133,7 @@ void provide_for_variables(Model& model, ModelFormat output_format) {
       }
     }
   }
-  set_init_op(model, std::move(initializers));
+  extend_init_op(model, std::move(initializers));
 }
 
 }  // namespace graphshard

@@ -1,5 +1,6 @@
 #include "emit/emitter.h"
 
+#include "emit/host_work.h"
 #include "emit/region_emitter.h"
 
 namespace graphshard {
@@ -7,7 +8,9 @@ namespace graphshard {
 Emitter::Emitter(LocalProgram& program, const Target& target, Module& output)
     : target_(target),
       library_(output, *program.library, target),
-      segments_(program, target, library_) {}
+      segments_(program, target, library_) {
+  if (target.has_gpus) mark_host_work(*program.module);
+}
 
 EmittedEntry Emitter::emit_entry(const Entry& entry, const std::vector<Value>& inputs) {
   Function& function = *entry.function;
@@ -17,7 +20,7 @@ EmittedEntry Emitter::emit_entry(const Entry& entry, const std::vector<Value>& i
   std::vector<PerDevice> args;
   args.reserve(inputs.size());
   for (const Value input : inputs) args.emplace_back(target_.num_devices(), input);
-  region.emit(args);
+  region.emit(args, RegionEmitter::Role::kEntry);
 
   EmittedEntry emitted{{}, {}, std::exchange(exchanges_, {})};
   for (size_t i = 0; i < function.results().size(); ++i) {

@@ -42,6 +42,7 @@ class Emitter {
   SegmentEmitter segments_;
   absl::flat_hash_map<std::string, Node*> shared_nodes_;
   std::vector<EmittedExchange> exchanges_;
+  int num_collectives_ = 0;
 };
 
 }  // namespace graphshard

@@ -1,28 +1,12 @@
 #include "emit/exchanges.h"
 
+#include "emit/collectives.h"
+
 namespace graphshard {
 namespace {
 
-Value combine(Builder& b, std::vector<Value> terms, Reduction reduction) {
-  if (reduction == Reduction::kAdd) return b.op("AddN", terms);
-  constexpr std::array<std::string_view, 7> kOps = {"",        "",           "Mul",      "Minimum",
-                                                    "Maximum", "LogicalAnd", "LogicalOr"};
-  Value all = terms[0];
-  for (size_t i = 1; i < terms.size(); ++i)
-    all = b.op(kOps[static_cast<size_t>(reduction)], {all, terms[i]});
-  return all;
-}
-
-Value concatenate(Builder& b, std::vector<Value> pieces, int64_t dimension) {
-  pieces.push_back(b.integer(dimension));
-  return b.op("ConcatV2", pieces);
-}
-
 std::vector<Value> cut(Builder& b, const Node& node, Value tensor, Value sizes, size_t count) {
-  return b
-      .node("SplitV", {tensor, sizes, b.integer(node.attr("dimension").integer())},
-            {{"num_split", attr::integer(static_cast<int64_t>(count))}})
-      ->outputs();
+  return cut(b, tensor, sizes, node.attr("dimension").integer(), count);
 }
 
 // The devices that take part in one exchange together.
@@ -36,8 +20,18 @@ class Group {
         target_(target),
         results_(results) {}
 
-  void emit(FunctionLibrary& library, Builder& builder) {
+  void emit(FunctionLibrary& library, Builder& builder, Collectives* collectives) {
     if (nodes_[0]->is(kPermuteOp)) return permute();
+    const auto is_elsewhere = [&](int device) {
+      return target_.sites[device] != target_.sites[devices_[0]];
+    };
+    const bool is_spread = std::any_of(devices_.begin(), devices_.end(), is_elsewhere);
+    if (is_spread || collectives != nullptr) {
+      const ExchangeGroup group(nodes_, operands_, devices_, target_, library, builder);
+      if (collectives != nullptr && Collectives::can_do(group))
+        return take(collectives->emit(group));
+      if (is_spread) return take(exchange_between_sites(group));
+    }
     if (nodes_[0]->is(kAllToAllOp)) return all_to_all(builder);
     // Devices of one process share memory, so one of them does the work and the others just read.
     Builder first = builder.on(target_.devices[devices_[0]]);
@@ -58,6 +52,12 @@ class Group {
   }
 
  private:
+  void take(const std::vector<Bundle>& bundles) {
+    for (size_t place = 0; place < devices_.size(); ++place) {
+      for (size_t i = 0; i < nodes_.size(); ++i) results_[i][devices_[place]] = bundles[place][i];
+    }
+  }
+
   std::vector<Value> merge_all(Builder& b, std::span<const Value> inputs) const {
     std::vector<Value> outputs;
     for (const Node* node : nodes_) {
@@ -136,7 +136,7 @@ class Group {
 std::vector<PerDevice> emit_exchanges(std::span<Node* const> nodes,
                                       const std::vector<std::vector<PerDevice>>& operands,
                                       const Target& target, FunctionLibrary& library,
-                                      Builder& builder) {
+                                      Builder& builder, Collectives* collectives) {
   const Mesh& mesh = target.mesh;
   const AxisList axes = axes_of(*nodes[0]);
   std::vector<PerDevice> results(nodes.size(), PerDevice(mesh.num_devices()));
@@ -145,7 +145,7 @@ std::vector<PerDevice> emit_exchanges(std::span<Node* const> nodes,
     std::vector<int> devices(mesh.num_shards(axes));
     for (int place = 0; place < std::ssize(devices); ++place)
       devices[place] = mesh.neighbour(first, axes, place);
-    Group(nodes, operands, std::move(devices), target, results).emit(library, builder);
+    Group(nodes, operands, std::move(devices), target, results).emit(library, builder, collectives);
   }
   return results;
 }

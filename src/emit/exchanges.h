@@ -8,15 +8,17 @@
 
 namespace graphshard {
 
+class Collectives;
+
 // What each device has of one value of the local program. Devices may share a tensor.
 using PerDevice = std::vector<Value>;
 
 // Emits exchanges of one kind over the same axes as plain dataflow. TensorFlow's collective ops are
-// slower on CPUs, tie a node to one shape, and fail under concurrent calls.
+// slower on CPUs and fail under concurrent calls, so they serve only if `collectives` is given.
 // `operands[i]` are the operands of `nodes[i]`; the results come in the same order.
 std::vector<PerDevice> emit_exchanges(std::span<Node* const> nodes,
                                       const std::vector<std::vector<PerDevice>>& operands,
                                       const Target& target, FunctionLibrary& library,
-                                      Builder& builder);
+                                      Builder& builder, Collectives* collectives = nullptr);
 
 }  // namespace graphshard

@@ -1,6 +1,8 @@
 #include "emit/function_library.h"
 
+#include "emit/host_work.h"
 #include "ir/call_graph.h"
+#include "ops/kernels.h"
 #include "spmd/local_program.h"
 #include "support/wire.h"
 
@@ -11,6 +13,31 @@ namespace {
 std::string without_optimizer() {
   const std::string rewrite_options = WireWriter().integer(19, 1).take();
   return WireWriter().bytes(10, WireWriter().bytes(10, rewrite_options).view()).take();
+}
+
+// TensorFlow compiles what it can of the marked nodes, and runs the rest as ever. XLA would draw
+// other random numbers, and needs lists of fixed size. A Slice gets its bounds computed on CPU:0,
+// which breaks a cluster on any other CPU.
+bool suits_xla(const Node& node) {
+  const bool uses_variable = node.num_inputs() > 0 && node.input(0).node->is("VarHandleOp");
+  const std::string_view op = node.op();
+  return (!node.is_stateful() || uses_variable) && !has_regions(node) &&
+         !node.has_attr(kOnHostAttr) && !node.has_attr(kOnceAttr) && op != "Slice" &&
+         !op.starts_with("TensorList") && !op.starts_with("Stateless");
+}
+
+// The nodes that the emitter makes itself, and the constants of host work.
+void move_rest_to_host(Function& function, const std::string& host) {
+  const std::vector<Node*> nodes = function.body().nodes();
+  for (Node* node : nodes) {
+    if (!is_function_arg(*node) && !is_function_result(*node) && !has_kernel(*node, "GPU"))
+      node->set_device(host);
+  }
+  const auto is_on_host = [](Use use) { return !use.user->device().empty(); };
+  for (Node* node : nodes) {
+    if (node->is("Const") && std::all_of(node->uses().begin(), node->uses().end(), is_on_host))
+      node->set_device(host);
+  }
 }
 
 }  // namespace
@@ -35,6 +62,7 @@ Node* partitioned_call(Builder& builder, Function& function, const std::vector<V
 Function& FunctionLibrary::add(std::string_view name, const std::function<void(Function&)>& fill) {
   Function& function = *output_.add_function(fmt::format("graphshard_{}", name));
   fill(function);
+  if (target_.has_gpus) move_rest_to_host(function, target_.host);
   function.set_attr("_noinline", attr::boolean(true));
   note_statefulness(function);
   return function;
@@ -59,11 +87,24 @@ Function& FunctionLibrary::first_argument(const std::vector<DataType>& types) {
 }
 
 Node* FunctionLibrary::call(Builder& builder, Function& function,
-                            const std::vector<Value>& inputs) const {
+                            const std::vector<Value>& inputs) {
   // A call by name starts sooner, but all of its function must run on the one device. It cannot
   // stand in another function that is called by name: tf.saved_model.load would not find it.
-  if (!target_.has_gpus) return builder.node(function.name(), inputs);
-  return partitioned_call(builder, function, inputs);
+  if (!target_.has_gpus && !target_.uses_xla) return builder.node(function.name(), inputs);
+  Node* made = partitioned_call(builder, function, inputs);
+  Function& version = placement_.version_for(function, made->device());
+  made->set_attr("f", attr::function({version.name()}));
+  // This call has a step container of its own, and a TensorArray would end with it.
+  if (placement_.contents_of(function).step_resources) {
+    version.remove_attr("_noinline");
+    made->set_attr("_lower_as_multi_device_function", attr::boolean(true));
+  }
+  return made;
+}
+
+void FunctionLibrary::place(Node& copy, int device) const {
+  if (copy.device().empty()) return copy.set_device(target_.devices[device]);
+  placement_.localize(copy, device);
 }
 
 void FunctionLibrary::bring_functions_of(const Node& node) {
@@ -78,6 +119,8 @@ Node* FunctionLibrary::copy(const Node& node, Graph& into) {
     if (attr.key.starts_with('_') && attr.key != "_kernel") made->remove_attr(attr.key);
     names_functions |= !attr.value.functions().empty();
   }
+  if (node.has_attr(kOnHostAttr)) made->set_device(target_.host);
+  if (target_.uses_xla && suits_xla(node)) made->set_attr("_XlaCompile", attr::boolean(true));
   if (names_functions && !has_regions(node)) bring_functions_of(node);
   return made;
 }

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "emit/target.h"
+#include "emit/host_placement.h"
 #include "ir/builder.h"
 #include "ir/module.h"
 
@@ -16,7 +16,7 @@ class FunctionLibrary {
  public:
   // `originals` has the model's own functions.
   FunctionLibrary(Module& output, Module& originals, const Target& target)
-      : output_(output), originals_(originals), target_(target) {}
+      : output_(output), originals_(originals), target_(target), placement_(output, target) {}
 
   Module& output() const { return output_; }
 
@@ -28,7 +28,9 @@ class FunctionLibrary {
   // The condition of a While whose first value says whether to go on.
   Function& first_argument(const std::vector<DataType>& types);
 
-  Node* call(Builder& builder, Function& function, const std::vector<Value>& inputs) const;
+  Node* call(Builder& builder, Function& function, const std::vector<Value>& inputs);
+  // Puts a copied node that stands in no function on its device, or on that device's host.
+  void place(Node& copy, int device) const;
 
   // A node of the local program, without its edges and graphshard's own attrs. The model's
   // functions that it names are brought along.
@@ -40,6 +42,7 @@ class FunctionLibrary {
   Module& output_;
   Module& originals_;
   const Target& target_;
+  HostPlacement placement_;
   absl::flat_hash_map<std::string, Function*> shared_;
 };
 

@@ -1,5 +1,7 @@
 #include "emit/region_emitter.h"
 
+#include "emit/host_work.h"
+
 namespace graphshard {
 
 RegionEmitter::RegionEmitter(Emitter& emitter, Function& region, Graph& into, std::string scope,
@@ -11,10 +13,17 @@ RegionEmitter::RegionEmitter(Emitter& emitter, Function& region, Graph& into, st
       builder_(into, scope_, target_.host),
       indices_(indices) {}
 
-void RegionEmitter::emit(const std::vector<PerDevice>& args) {
+void RegionEmitter::emit(const std::vector<PerDevice>& args, Role role) {
   for (size_t i = 0; i < args.size(); ++i) values_[region_.args()[i]->output()] = args[i];
   pass_device_values_into_regions(region_);
-  const std::vector<Step> steps = schedule(region_);
+  std::vector<Step> steps = schedule(region_);
+  if (!target_.is_one_site()) slice_at_source(steps, role == Role::kEntry);
+  // Collective ops run in one order, which would tie together what some runs must skip.
+  const std::vector<Node*> effects = region_.control_results();
+  const auto is_optional = [](const Node* effect) { return effect->has_attr(kNeededByAttr); };
+  if (target_.uses_collectives && role != Role::kBranch &&
+      std::none_of(effects.begin(), effects.end(), is_optional))
+    collectives_.emplace(emitter_.num_collectives_, target_.num_devices());
   std::vector<Segment> segments;
   for (const Step& step : steps) {
     if (step.kind == Step::Kind::kSegment) segments.emplace_back(step.nodes);
@@ -30,6 +39,7 @@ void RegionEmitter::emit(const std::vector<PerDevice>& args) {
       emit_exchange(step.nodes);
     } else if (first.is(kLoopOp)) {
       emit_loop(first);
+      if (collectives_) collectives_->put_in_order(effects_of(first)[0]);
     } else {
       first.is("Case") ? emit_choice(first) : emit_once(first);
     }
@@ -70,7 +80,7 @@ PerDevice RegionEmitter::values_of(Value value) {
   PerDevice made;
   for (int device = 0; device < target_.num_devices() && node.is("VarHandleOp"); ++device) {
     made.push_back(emitter_.segments_.make_handle(node, device, builder_.graph())->output());
-    made.back().node->set_device(target_.devices[device]);
+    emitter_.library_.place(*made.back().node, device);
   }
   if (made.empty())
     made.assign(target_.num_devices(), builder_.constant(node.attr("value").tensor().bytes()));
@@ -115,13 +125,15 @@ std::vector<bool> RegionEmitter::emit_handles(const std::vector<Segment>& segmen
 }
 
 void RegionEmitter::emit_segment(const Segment& segment, bool takes_handles) {
+  if (!target_.is_one_site() && segment.nodes[0]->has_attr(kAtSourceAttr))
+    return emit_at_source(segment);
   Function& function = emitter_.segments_.function_for(segment, takes_handles);
   std::vector<Value> operands = segment.inputs;
   for (size_t i = 0; takes_handles && i < segment.handles.size(); ++i)
     operands.push_back(segment.handles[i]->output());
   std::vector<std::vector<Value>> inputs(target_.num_devices());
   for (const Value input : operands) {
-    const PerDevice values = values_of(input);
+    const PerDevice values = delivered(values_of(input));
     for (size_t device = 0; device < values.size(); ++device)
       inputs[device].push_back(values[device]);
   }
@@ -155,8 +167,8 @@ void RegionEmitter::emit_exchange(std::span<Node* const> nodes) {
     record.origins.push_back(node->origin());
   }
   Builder builder(builder_.graph(), fmt::format("{}/{}", scope_, nodes[0]->op().substr(1)));
-  std::vector<PerDevice> results =
-      emit_exchanges(nodes, operands, target_, emitter_.library_, builder);
+  std::vector<PerDevice> results = emit_exchanges(nodes, operands, target_, emitter_.library_,
+                                                  builder, collectives_ ? &*collectives_ : nullptr);
   for (size_t i = 0; i < nodes.size(); ++i) values_[nodes[i]->output()] = std::move(results[i]);
   emitter_.exchanges_.push_back(std::move(record));
 }

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include "emit/collectives.h"
 #include "emit/emitter.h"
 #include "emit/schedule.h"
 
@@ -14,7 +17,8 @@ class RegionEmitter {
   RegionEmitter(Emitter& emitter, Function& region, Graph& into, std::string scope,
                 ShardIndices& indices);
 
-  void emit(const std::vector<PerDevice>& args);
+  enum class Role : uint8_t { kEntry, kLoopBody, kBranch };
+  void emit(const std::vector<PerDevice>& args, Role role);
   PerDevice result(size_t index) { return values_of(region_.results()[index]->input(0)); }
   // The emitted nodes that stand for one of the region's.
   const std::vector<Node*>& effects_of(const Node& node) const { return effects_.at(&node); }
@@ -32,6 +36,9 @@ class RegionEmitter {
   void emit_segment(const Segment& segment, bool takes_handles);
   void emit_exchange(std::span<Node* const> nodes);
   void emit_once(Node& node);
+  // In distant_inputs.cc.
+  void emit_at_source(const Segment& segment);
+  PerDevice delivered(PerDevice values);
   // In spanning_regions.cc.
   void emit_loop(Node& loop);
   void emit_choice(Node& choice);
@@ -45,6 +52,9 @@ class RegionEmitter {
   ShardIndices& indices_;
   absl::flat_hash_map<Value, PerDevice> values_;
   absl::flat_hash_map<const Node*, std::vector<Node*>> effects_;
+  // By the value, and the first device that reads it on another host.
+  absl::flat_hash_map<std::pair<Value, int>, Value> relays_;
+  std::optional<Collectives> collectives_;
 };
 
 }  // namespace graphshard

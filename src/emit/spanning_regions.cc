@@ -39,7 +39,7 @@ void RegionEmitter::emit_loop(Node& loop) {
 
   ShardIndices indices;
   RegionEmitter inner(emitter_, *regions_of(loop)[0], body.body(), "body", indices);
-  inner.emit(args);
+  inner.emit(args, Role::kLoopBody);
   for (int i = 0; i < loop.num_inputs(); ++i) {
     const PerDevice next = i < loop.num_outputs() ? inner.result(i) : args[i];
     for (size_t k = 0; k < first_operand[i + 1] - first_operand[i]; ++k)
@@ -100,7 +100,7 @@ void RegionEmitter::emit_choice(Node& choice) {
     const size_t first_id = builder_.graph().id_limit();
     RegionEmitter inner(emitter_, *branches[k], builder_.graph(),
                         fmt::format("{}/branch{}", scope_, k), indices_);
-    inner.emit(args);
+    inner.emit(args, Role::kBranch);
     for (int r = 0; r < choice.num_outputs(); ++r) {
       const PerDevice values = inner.result(r);
       const bool stays_put = values[0].type() == DataType::kResource;

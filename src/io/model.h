@@ -41,6 +41,7 @@ struct Saver {
 struct Asset {
   std::string tensor;
   std::string filename;
+  std::string_view contents = {};  // Of a new one, which the input's folder does not have.
 };
 
 struct Collection {

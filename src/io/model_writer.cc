@@ -64,10 +64,15 @@ void link_assets(const Model& model, const fs::path& folder) {
     if (name.empty() || name.is_absolute() || *name.begin() == "..") {
       fail("the asset '{}' lies outside the model's assets folder", asset.filename);
     }
-    if (!fs::exists(home / "assets" / name))
+    if (!asset.contents.empty()) {
+      fs::create_directories(folder / "assets");
+      write_file(folder / "assets" / name, asset.contents);
+    } else if (!fs::exists(home / "assets" / name)) {
       fail("the asset {} is missing", (home / "assets" / name).string());
+    }
   }
-  if (model.folder.empty() && assets.empty()) return;
+  const auto is_new = [](const Asset& asset) { return !asset.contents.empty(); };
+  if (model.folder.empty() && std::all_of(assets.begin(), assets.end(), is_new)) return;
   for (const char* tree : {"assets", "assets.extra", "debug"})
     link_tree(home / tree, folder / tree);
   // Keras's record of its layers refers to the object graph.

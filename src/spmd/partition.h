@@ -12,6 +12,8 @@ struct PartitionOptions {
   std::vector<std::string> device_names;
   // GPU kernels keep other batch-norm state between the passes than CPU kernels do.
   bool for_gpus = false;
+  // For each device, the first one that shares its memory.
+  std::vector<int> sites = {};
 };
 
 // Turns a program into the one that each device runs on its shards.

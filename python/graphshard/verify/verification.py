@@ -18,6 +18,7 @@ from graphshard.verify.staging import StagedModel
 Array = np.ndarray[Any, Any]
 # Optimizers divide by small numbers, which magnifies rounding in what they store.
 SLACK_OF_VARIABLES = 10
+ADMIN_SIGNATURES = ("graphshard_free", "graphshard_save")
 
 
 class Checkpoint(Mapping[str, Array]):
@@ -40,7 +41,9 @@ class Checkpoint(Mapping[str, Array]):
 
 
 def choose_signatures(original: Model, rewritten: Model, asked: list[str]) -> list[str]:
-    keys = list(dict.fromkeys(asked or rewritten.signatures))
+    keys = list(dict.fromkeys(asked)) or [
+        key for key in rewritten.signatures if key not in ADMIN_SIGNATURES
+    ]
     for model in (original, rewritten):
         if not model.signatures:
             raise VerifyError(

@@ -1,4 +1,5 @@
-// Hands over to python/graphshard/verify, which the command carries as a zip archive.
+// The commands that need TensorFlow. They hand over to python/graphshard, which the executable
+// carries as a zip archive.
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -21,9 +22,9 @@ namespace {
 namespace fs = std::filesystem;
 
 // The archive takes the current folder's place on the path, so no file beside a model is imported.
-constexpr const char* kStartVerify =
+constexpr std::string_view kStart =
     "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]\n"
-    "from graphshard.verify.cli import main; sys.exit(main(sys.argv[2], sys.argv[3:]))";
+    "from graphshard.{} import main; sys.exit(main(sys.argv[2], sys.argv[3:]))";
 
 std::string find_python(const fs::path& executable) {
   // The path that was run, which may be a link in a virtual environment.
@@ -47,9 +48,10 @@ std::string expose_python_package() {
   return path;
 }
 
-[[noreturn]] void run_verify_in_python(const std::vector<std::string>& arguments) {
+[[noreturn]] void run_in_python(std::string_view module,
+                                const std::vector<std::string>& arguments) {
   const fs::path executable = fs::canonical("/proc/self/exe");
-  std::vector<std::string> words = {find_python(executable), "-c", kStartVerify,
+  std::vector<std::string> words = {find_python(executable), "-c", fmt::format(kStart, module),
                                     expose_python_package(), executable};
   words.insert(words.end(), arguments.begin(), arguments.end());
   std::vector<char*> argv(words.size() + 1);
@@ -59,12 +61,15 @@ std::string expose_python_package() {
        std::strerror(errno));
 }
 
-}  // namespace
-
-void define_verify_command(Command& command) {
+void define_python_command(Command& command, std::string_view module) {
   auto& arguments = command.make_arguments<std::vector<std::string>>();
   command.pass_through(arguments);
-  command.on_run([&arguments]() -> int { run_verify_in_python(arguments); });
+  command.on_run([&arguments, module]() -> int { run_in_python(module, arguments); });
 }
+
+}  // namespace
+
+void define_verify_command(Command& command) { define_python_command(command, "verify.cli"); }
+void define_worker_command(Command& command) { define_python_command(command, "worker"); }
 
 }  // namespace graphshard
