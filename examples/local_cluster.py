@@ -1,0 +1,71 @@
+"""Worker processes on a network that has nothing but loopback.
+
+TensorFlow's server listens on every interface, so `Workers` refuses to start anywhere else.
+"""
+
+import json
+import socket
+import subprocess
+from pathlib import Path
+from typing import Any
+
+FIRST_PORT = 7000
+LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+def why_no_private_network() -> str:
+    """Empty if `LOOPBACK_ONLY` works here."""
+    try:
+        done = subprocess.run([*LOOPBACK_ONLY, "true"], capture_output=True, text=True)
+    except OSError as error:
+        return str(error)
+    return done.stderr.strip() or "it fails" if done.returncode != 0 else ""
+
+
+def write_cluster(path: Path, tasks: int) -> Path:
+    addresses = [f"localhost:{FIRST_PORT + task}" for task in range(tasks)]
+    path.write_text(json.dumps({"cluster": {"worker": addresses}}))
+    return path
+
+
+def wait_for_greeting(worker: "subprocess.Popen[str]") -> None:
+    if not worker.stdout or not worker.stdout.readline().startswith("serving"):
+        raise RuntimeError("a worker did not start")
+
+
+def stop(worker: "subprocess.Popen[str]") -> None:
+    worker.kill()
+    worker.communicate()
+
+
+class Workers:
+    """A `graphshard worker` for each task of a cluster file, for the length of a `with` block."""
+
+    def __init__(self, command: str, cluster: Path, cpus: int) -> None:
+        if [name for _, name in socket.if_nameindex()] != ["lo"]:
+            raise RuntimeError("workers may start only under `unshare -rn`")
+        self.addresses: list[str] = json.loads(cluster.read_text())["cluster"]["worker"]
+        self.command = [command, "worker", "--cluster", str(cluster), "--cpus", str(cpus)]
+        self.target = f"grpc://{self.addresses[0]}"
+        self.processes = [self.start(task) for task in range(len(self.addresses))]
+
+    def start(self, task: int) -> "subprocess.Popen[str]":
+        return subprocess.Popen(
+            [*self.command, "--task", str(task)], stdout=subprocess.PIPE, text=True
+        )
+
+    def wait_until_serving(self) -> None:
+        for process in self.processes:
+            wait_for_greeting(process)
+
+    def restart(self, task: int) -> None:
+        stop(self.processes[task])
+        self.processes[task] = self.start(task)
+        wait_for_greeting(self.processes[task])
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        for process in self.processes:
+            stop(process)

@@ -1,0 +1,86 @@
+"""Trains over two workers, kills one, and resumes on another mesh. Prints what it saw, as JSON.
+
+Usage, under `unshare -rn`: broken_run.py GRAPHSHARD FOLDER
+"""
+
+import concurrent.futures
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from examples.local_cluster import Workers, write_cluster
+
+STEPS_BEFORE, STEPS = 3, 6
+
+
+def outcomes_of_kill(worker, actions):
+    """The worker is frozen first, so that the actions are surely under way when it dies."""
+    worker.send_signal(signal.SIGSTOP)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        running = [pool.submit(action) for action in actions]
+        assert not concurrent.futures.wait(running, timeout=1).done
+        worker.kill()
+        return [type(future.exception(timeout=60)).__name__ for future in running]
+
+
+def main(command, folder, cluster, workers):
+    import tensorflow as tf
+
+    from examples import transformer
+
+    v1, sizes = tf.compat.v1, transformer.Sizes(layers=1, width=16, vocabulary=32, batch=6)
+    transformer.export(sizes, folder / "whole")
+
+    def shard(name, *flags):
+        arguments = [folder / "whole", "-o", folder / name, "--cluster", cluster, *flags]
+        subprocess.run([command, "shard", *arguments], check=True, stdout=subprocess.DEVNULL)
+
+    def load_in_session(name, target):
+        session = v1.Session(target, tf.Graph())
+        with session.graph.as_default():
+            meta = v1.saved_model.load(session, ["serve"], str(folder / name))
+        signature, saver = meta.signature_def["serving_default"], meta.saver_def
+
+        def step(number):
+            batch = transformer.batch(sizes, number)
+            feeds = {info.name: batch[key] for key, info in signature.inputs.items()}
+            return float(session.run(signature.outputs["loss"].name, feeds))
+
+        def save(prefix):
+            session.run(saver.save_tensor_name, {saver.filename_tensor_name: str(folder / prefix)})
+
+        return step, save
+
+    step, save = load_in_session("whole", "")
+    seen = {"unbroken": [step(number) for number in range(STEPS)]}
+    save("unbroken")
+
+    shard("first", "--mesh", "data=2,model=2", *transformer.layout_flags())
+    workers.wait_until_serving()
+    step, save = load_in_session("first", workers.target)
+    seen["losses"] = [step(number) for number in range(STEPS_BEFORE)]
+    save("last")
+    step(STEPS_BEFORE)
+    seen["errors"] = outcomes_of_kill(workers.processes[1], [lambda: step(0), lambda: save("last")])
+
+    workers.restart(1)
+    flags = ["--shard-weights", "--collectives", "nccl", "--admin-signatures"]
+    shard("second", "--mesh", "data=4", "--checkpoint", folder / "last", *flags)
+    tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec({"worker": workers.addresses}))
+    model = tf.saved_model.load(str(folder / "second"))
+    for number in range(STEPS_BEFORE, STEPS):
+        batch = {key: tf.constant(x) for key, x in transformer.batch(sizes, number).items()}
+        seen["losses"].append(float(model.signatures["serving_default"](**batch)["loss"]))
+    model.signatures["graphshard_save"](prefix=tf.constant(str(folder / "resumed")))[
+        "prefix"
+    ].numpy()
+    print(json.dumps(seen), flush=True)
+
+
+if __name__ == "__main__":
+    command, folder = sys.argv[1], Path(sys.argv[2])
+    cluster = write_cluster(folder / "cluster.json", 2)
+    with Workers(command, cluster, cpus=2) as workers:
+        main(command, folder, cluster, workers)
