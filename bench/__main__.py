@@ -4,12 +4,14 @@ compile    shard a 24-layer transformer, file to file, against Shardy's and XLA'
 start      shard, load and first step of 12 layers, against DTensor's first call
 step       one step on 2 devices, against the unsharded model
 rewrites   passes on 100,000 nodes, file to file, against tf.import_graph_def
+memory     2 GB of weights and Adam slots over 4 workers, against one process
 
 Exits 1 if a target is missed.
 """
 
 import dataclasses
 import json
+import math
 import os
 import re
 import statistics
@@ -20,6 +22,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from examples.local_cluster import LOOPBACK_ONLY, why_no_private_network, write_cluster
 
 COMMAND = os.environ.get("GRAPHSHARD", str(Path(sys.executable).with_name("graphshard")))
 MESH = ["--mesh", "data=2,model=4"]
@@ -37,9 +41,11 @@ def in_process(module: str, task: str, *arguments: object, **variables: str) -> 
 
     This process never imports a framework: a child's peak memory starts from its parent's.
     """
+    # TensorFlow's server listens on every interface.
+    wrapper = LOOPBACK_ONLY if task == "over_workers" else []
     call = f"from bench.{module} import {task} as f; import json, sys; "
     call += "print(json.dumps(f(*json.loads(sys.argv[1]))))"
-    command = [sys.executable, "-c", call, json.dumps(arguments, default=str)]
+    command = [*wrapper, sys.executable, "-c", call, json.dumps(arguments, default=str)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     if done.returncode != 0:
         sys.exit(f"{module}.{task} failed:\n{done.stderr[-2000:]}")
@@ -130,11 +136,42 @@ def rewrite_time(scratch: Path) -> list[Figure]:
     return figures
 
 
+def peak_memory(scratch: Path) -> list[Figure]:
+    if why := why_no_private_network():
+        return [Figure(f"memory: not measured, as `unshare -rn` is not allowed: {why}", False)]
+    sizes = {"layers": 14, "width": 1024, "batch": 4, "length": 16}
+    model, out, cluster = scratch / "model", scratch / "out", write_cluster(scratch / "cluster", 4)
+    in_process("tensorflow_tasks", "export", sizes, model)
+    state = sum(file.stat().st_size for file in (model / "variables").iterdir()) / 2**20
+    flags = ["--mesh", "data=4", "--cluster", cluster, "--shard-weights"]
+    _, own = graphshard("shard", model, "-o", out, *flags)
+    one, _ = in_process("memory", "in_one_process", sizes, model)
+    many, _ = in_process("memory", "over_workers", sizes, out, COMMAND, cluster)
+    idle, whole = many["idle"], one["peak"] - many["idle"]
+    return [
+        Figure(
+            f"memory: {state:.0f} MB of state; loss {many['loss']:.5f} against {one['loss']:.5f}; "
+            f"the client peaks at {many['client']:.0f} MB, an idle process at {idle:.0f} MB",
+            math.isclose(many["loss"], one["loss"], rel_tol=1e-3),
+        ),
+        *(
+            Figure(
+                f"memory, worker {task}: {(peak - idle) / whole:.0%}, {peak - idle:.0f} MB above "
+                f"idle against {whole:.0f} MB for one process (target 40%)",
+                peak - idle <= 0.4 * whole,
+            )
+            for task, peak in enumerate(many["peaks"])
+        ),
+        Figure(f"memory, shard itself: {own:.0f} MB (target 200 MB)", own < 200),
+    ]
+
+
 BENCHMARKS: dict[str, Callable[[Path], list[Figure]]] = {
     "compile": compile_time,
     "start": start_time,
     "step": step_time,
     "rewrites": rewrite_time,
+    "memory": peak_memory,
 }
 
 
