@@ -113,14 +113,11 @@ Bundle join_gathered(Builder& b, const ExchangeGroup& group, const std::vector<B
 }  // namespace
 
 // GPUs keep int32 tensors in the host's memory, where NCCL cannot reach them.
-bool Collectives::can_do(const ExchangeGroup& group) {
-  const auto is_supported = [](const Node* node) {
-    const DataType type = node->input(0).type();
-    if (node->is(kAllToAllOp) || node->is(kPermuteOp)) return false;
-    return type == DataType::kFloat || type == DataType::kDouble || type == DataType::kHalf ||
-           type == DataType::kInt64 || (type == DataType::kBfloat16 && !node->is(kAllGatherOp));
-  };
-  return std::all_of(group.nodes().begin(), group.nodes().end(), is_supported);
+bool Collectives::can_do(const Node& exchange) {
+  const DataType type = exchange.input(0).type();
+  if (exchange.is(kAllToAllOp) || exchange.is(kPermuteOp)) return false;
+  return type == DataType::kFloat || type == DataType::kDouble || type == DataType::kHalf ||
+         type == DataType::kInt64 || (type == DataType::kBfloat16 && !exchange.is(kAllGatherOp));
 }
 
 std::vector<Bundle> Collectives::emit(const ExchangeGroup& group) {

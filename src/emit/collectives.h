@@ -13,7 +13,7 @@ class Collectives {
   // `count` numbers the collective ops of the whole output.
   Collectives(int& count, int num_devices) : count_(count), last_(num_devices) {}
 
-  static bool can_do(const ExchangeGroup& group);
+  static bool can_do(const Node& exchange);
   // Gives a bundle for each place.
   std::vector<Bundle> emit(const ExchangeGroup& group);
   // Gives a loop, which may hold collective ops of its own, a place in the order.

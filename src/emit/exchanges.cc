@@ -28,11 +28,9 @@ class Group {
     const bool is_spread = std::any_of(devices_.begin(), devices_.end(), is_elsewhere);
     if (is_spread || collectives != nullptr) {
       const ExchangeGroup group(nodes_, operands_, devices_, target_, library, builder);
-      if (collectives != nullptr && Collectives::can_do(group))
-        return take(collectives->emit(group));
-      if (is_spread) return take(exchange_between_sites(group));
+      return take(collectives != nullptr ? collectives->emit(group)
+                                         : exchange_between_sites(group));
     }
-    if (nodes_[0]->is(kAllToAllOp)) return all_to_all(builder);
     // Devices of one process share memory, so one of them does the work and the others just read.
     Builder first = builder.on(target_.devices[devices_[0]]);
     std::vector<Value> inputs;

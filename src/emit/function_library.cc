@@ -26,13 +26,14 @@ bool suits_xla(const Node& node) {
          !op.starts_with("TensorList") && !op.starts_with("Stateless");
 }
 
-// The nodes that the emitter makes itself, and the constants of host work.
+// For the nodes that the emitter makes itself, and the constants of host work.
 void move_rest_to_host(Function& function, const std::string& host) {
   const std::vector<Node*> nodes = function.body().nodes();
   for (Node* node : nodes) {
     if (!is_function_arg(*node) && !is_function_result(*node) && !has_kernel(*node, "GPU"))
       node->set_device(host);
   }
+  for (Node* node : size_arithmetic(function)) node->set_device(host);
   const auto is_on_host = [](Use use) { return !use.user->device().empty(); };
   for (Node* node : nodes) {
     if (node->is("Const") && std::all_of(node->uses().begin(), node->uses().end(), is_on_host))

@@ -19,11 +19,11 @@ bool measures_tensor(const Node& node) {
 // An op that makes a few integers of a few integers.
 bool is_size_arithmetic(const Node& node) {
   static const absl::flat_hash_set<std::string_view> kOps = {
-      "Add",          "AddV2",     "Cast",         "ConcatV2",  "Equal",    "ExpandDims",
-      "FloorDiv",     "FloorMod",  "GatherV2",     "Greater",   "Identity", "Less",
-      "GreaterEqual", "LessEqual", "LogicalAnd",   "LogicalOr", "Maximum",  "Minimum",
-      "Mul",          "Neg",       "Pack",         "Prod",      "Reshape",  "SelectV2",
-      "Slice",        "Squeeze",   "StridedSlice", "Sub",       "Sum",      "Unpack"};
+      "Add",        "AddV2",     "Cast",     "ConcatV2", "Equal",   "ExpandDims",   "FloorDiv",
+      "FloorMod",   "GatherV2",  "Greater",  "Identity", "Less",    "GreaterEqual", "LessEqual",
+      "LogicalAnd", "LogicalOr", "Maximum",  "Minimum",  "Mul",     "Neg",          "Pack",
+      "Prod",       "Reshape",   "SelectV2", "Slice",    "Squeeze", "StridedSlice", "Sub",
+      "Sum",        "LeftShift", "Unpack"};
   if (!kOps.contains(node.op()) || node.num_outputs() == 0) return false;
   const DataType type = node.output_types()[0];
   return type == DataType::kInt32 || type == DataType::kInt64 || type == DataType::kBool;
@@ -32,19 +32,6 @@ bool is_size_arithmetic(const Node& node) {
 bool is_small_number(const Node& node) { return is_remade(node) && !node.is("VarHandleOp"); }
 
 void mark(Node& node, std::string_view key) { node.set_attr(key, attr::boolean(true)); }
-
-void mark_size_arithmetic(Function& function) {
-  NodeSet sizes;
-  const auto is_size = [&](Value input) { return sizes.contains(input.node); };
-  for (Node* node : region_order(function)) {
-    if (measures_tensor(*node) || is_small_number(*node)) sizes.insert(node);
-    if (!is_size_arithmetic(*node) ||
-        !std::all_of(node->inputs().begin(), node->inputs().end(), is_size))
-      continue;
-    sizes.insert(node);
-    mark(*node, kOnHostAttr);
-  }
-}
 
 // An op runs where its resources are, so what shares one moves together.
 class ResourceUsers {
@@ -130,6 +117,24 @@ class SourceWork {
 
 }  // namespace
 
+std::vector<Node*> size_arithmetic(Function& function) {
+  std::vector<Node*> found;
+  NodeSet sizes;
+  const auto is_size = [&](Value input) {
+    // A GPU gets an int32 argument in the host's memory.
+    const bool is_shape = is_function_arg(*input.node) && input.type() == DataType::kInt32;
+    return is_shape || sizes.contains(input.node);
+  };
+  for (Node* node : region_order(function)) {
+    if (measures_tensor(*node) || is_small_number(*node)) sizes.insert(node);
+    const std::span<const Value> inputs = node->inputs();
+    if (!is_size_arithmetic(*node) || !std::all_of(inputs.begin(), inputs.end(), is_size)) continue;
+    sizes.insert(node);
+    found.push_back(node);
+  }
+  return found;
+}
+
 bool uses_step_resource(const Node& node) {
   return node.op().starts_with("TensorArray") || node.op().starts_with("Stack");
 }
@@ -138,7 +143,7 @@ void mark_host_work(Module& local) {
   ResourceUsers users;
   std::vector<Node*> without_kernel;
   for (Function* function : local.functions()) {
-    mark_size_arithmetic(*function);
+    for (Node* node : size_arithmetic(*function)) mark(*node, kOnHostAttr);
     for (Node* node : function->body().nodes()) {
       if (is_function_arg(*node) || is_function_result(*node)) continue;
       users.add(*node);

@@ -15,6 +15,9 @@ inline constexpr std::string_view kAtSourceAttr = "_at_source";
 // For GPUs: marks ops without a kernel, the variables that those use, and arithmetic on sizes.
 void mark_host_work(Module& local);
 
+// The nodes that make integers of nothing but shapes and constants.
+std::vector<Node*> size_arithmetic(Function& function);
+
 // Whether the op uses a TensorArray or a Stack, which live in the container of a step.
 bool uses_step_resource(const Node& node);
 

@@ -36,7 +36,7 @@ void RegionEmitter::emit(const std::vector<PerDevice>& args, Role role) {
       emit_segment(segments[segment], takes_handles[segment]);
       ++segment;
     } else if (step.kind == Step::Kind::kExchange) {
-      emit_exchange(step.nodes);
+      emit_exchanges_of(step);
     } else if (first.is(kLoopOp)) {
       emit_loop(first);
       if (collectives_) collectives_->put_in_order(effects_of(first)[0]);
@@ -157,7 +157,16 @@ void RegionEmitter::emit_segment(const Segment& segment, bool takes_handles) {
   for (const Node* effect : segment.effects) effects_[effect] = calls;
 }
 
-void RegionEmitter::emit_exchange(std::span<Node* const> nodes) {
+void RegionEmitter::emit_exchanges_of(const Step& step) {
+  std::vector<Node*> collective;
+  std::vector<Node*> plain;
+  for (Node* node : step.nodes)
+    (collectives_ && Collectives::can_do(*node) ? collective : plain).push_back(node);
+  if (!collective.empty()) emit_exchange(collective, &*collectives_);
+  if (!plain.empty()) emit_exchange(plain, nullptr);
+}
+
+void RegionEmitter::emit_exchange(std::span<Node* const> nodes, Collectives* collectives) {
   EmittedExchange record{nodes[0]->op(), axes_of(*nodes[0]), 0, {}};
   std::vector<std::vector<PerDevice>> operands;
   for (const Node* node : nodes) {
@@ -167,8 +176,8 @@ void RegionEmitter::emit_exchange(std::span<Node* const> nodes) {
     record.origins.push_back(node->origin());
   }
   Builder builder(builder_.graph(), fmt::format("{}/{}", scope_, nodes[0]->op().substr(1)));
-  std::vector<PerDevice> results = emit_exchanges(nodes, operands, target_, emitter_.library_,
-                                                  builder, collectives_ ? &*collectives_ : nullptr);
+  std::vector<PerDevice> results =
+      emit_exchanges(nodes, operands, target_, emitter_.library_, builder, collectives);
   for (size_t i = 0; i < nodes.size(); ++i) values_[nodes[i]->output()] = std::move(results[i]);
   emitter_.exchanges_.push_back(std::move(record));
 }

@@ -34,7 +34,8 @@ class RegionEmitter {
 
   std::vector<bool> emit_handles(const std::vector<Segment>& segments);
   void emit_segment(const Segment& segment, bool takes_handles);
-  void emit_exchange(std::span<Node* const> nodes);
+  void emit_exchanges_of(const Step& step);
+  void emit_exchange(std::span<Node* const> nodes, Collectives* collectives);
   void emit_once(Node& node);
   // In distant_inputs.cc.
   void emit_at_source(const Segment& segment);

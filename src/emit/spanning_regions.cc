@@ -18,7 +18,7 @@ void RegionEmitter::emit_loop(Node& loop) {
   std::vector<PerDevice> args;
   std::vector<size_t> first_operand;
   for (int i = 0; i < loop.num_inputs(); ++i) {
-    PerDevice values = values_of(loop.input(i));
+    PerDevice values = delivered(values_of(loop.input(i)));
     // The first device's word on whether to go on stands for all. A carried tensor starts out on
     // its device, so that it stays there.
     const bool is_carried =
