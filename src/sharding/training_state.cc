@@ -151,8 +151,8 @@ void TrainingState::note_use(Value handle, VariableRole role) {
 
 void TrainingState::follow_backwards(Function& region) {
   const std::vector<Node*>& order = facts_.order(region.body());
-  for (auto at = order.rbegin(); at != order.rend(); ++at) {
-    Node& node = **at;
+  for (size_t place = order.size(); place-- > 0;) {
+    Node& node = *order[place];
     if (has_regions(node)) node.is(kLoopOp) ? follow_loop(node) : follow_into_regions(node);
     if (node.num_outputs() == 0 && node.num_inputs() > 1 &&
         node.input(0).node->has_attr(kVariableAttr))

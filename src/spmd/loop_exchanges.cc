@@ -164,6 +164,7 @@ class LoopExchanges {
     std::vector<Use> later(loop_.uses().begin(), loop_.uses().end());
     std::erase_if(later, [](Use use) { return !use.is_control(); });
     std::vector<Value> zeros;
+    zeros.reserve(writes.size());
     for (const Node* write : writes) zeros.push_back(zeros_like(*write->input(0).node));
     int carried = num_carried(loop_);
     add_carried(zeros);
