@@ -12,10 +12,12 @@
 #include "ir/call_graph.h"
 #include "ir/traversal.h"
 #include "lower/entry_cut.h"
+#include "lower/gradient_calls.h"
 #include "lower/lowering.h"
 #include "passes/rewriting.h"
 #include "report/summary.h"
 #include "support/error.h"
+#include "support/text.h"
 #include "support/wire.h"
 
 namespace graphshard {
@@ -131,6 +133,7 @@ LowerSummary lower_model(const ModelSource& source, const ModelDestination& dest
   passes.time("read", [&] { model = read_model(source); });
   check_destination(model, destination);
   Module& module = *model.module;
+  passes.transform("call-gradients", module, [&] { call_gradient_functions(module); });
   if (has_entry) passes.transform("cut", module, [&] { keep_only_entry(model, options, summary); });
 
   std::vector<std::string> entry_points = nodes_named_by(model);
@@ -146,6 +149,10 @@ LowerSummary lower_model(const ModelSource& source, const ModelDestination& dest
   passes.time("write", [&] { write_model(model, destination); });
   passes.report();
 
+  if (!model.other_meta_graphs.empty()) {
+    summary.notes.push_back(fmt::format(
+        "only the meta graph tagged {} is lowered (--tags picks another)", join(model.tags, ",")));
+  }
   summary.output = destination.path;
   summary.devices = target.devices;
   const bool can_be_called =

@@ -31,6 +31,17 @@ std::vector<Node*> find_ends(std::vector<Node*> nodes, std::string_view prefix) 
   return nodes;
 }
 
+// TensorFlow makes the ControlTrigger of a loop's gradient wait for its cluster's pivot, across the
+// loop's edge. Only encapsulation, which drops that edge, makes such a graph valid.
+void untie_triggers_from_pivots(Graph& graph) {
+  for (Node* node : graph.nodes()) {
+    if (!node->is("ControlTrigger") || cluster_name(*node).empty()) continue;
+    for (Node* control : std::vector(node->controls().begin(), node->controls().end())) {
+      if (cluster_name(*control).empty()) node->remove_control(control);
+    }
+  }
+}
+
 class EntryCutter {
  public:
   EntryCutter(Graph& graph, const std::vector<Value>& feeds, const std::vector<Node*>& fetches)
@@ -273,6 +284,7 @@ class EntryCutter {
 std::vector<Feed> cut_at_entry_points(Graph& graph, const std::vector<Value>& feeds,
                                       const std::vector<Node*>& fetches) {
   rename_duplicate_clusters(graph, RenamedMembers::kBelowPivot);
+  untie_triggers_from_pivots(graph);
   return EntryCutter(graph, feeds, fetches).run();
 }
 

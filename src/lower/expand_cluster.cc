@@ -8,6 +8,7 @@
 #include "lower/rewiring.h"
 #include "lower/tiling.h"
 #include "passes/inline.h"
+#include "passes/rewriting.h"
 #include "tpu/inferred_shapes.h"
 #include "tpu/marks.h"
 #include "tpu/replicate_op.h"
@@ -39,8 +40,9 @@ class ClusterExpansion {
   int run(bool use_float32) {
     Function& function = *op_.node->module().add_copy(*op_.function, op_.function->name());
     merge_equal_variables(function);
+    annotate_partitioned_inputs(function);
     ClusterBody body(function, devices_.cores());
-    for (size_t i = 0; i < op_.arguments.size(); ++i) describe_argument(body, i);
+    for (size_t i = 0; i < op_.arguments.size(); ++i) bind_if_constant(body, i);
     if (use_float32) {
       body.tidy();  // Or what waits for a rounded value would keep the rounding alive.
       for (Function* region : body.regions()) widen_all_bfloat16(region->body(), true);
@@ -86,7 +88,35 @@ class ClusterExpansion {
     }
   }
 
-  void describe_argument(ClusterBody& body, size_t i) const {
+  // An input that arrives in tiles, and what is read from such a variable, is laid out that way.
+  void annotate_partitioned_inputs(Function& function) const {
+    for (size_t i = 0; i < op_.arguments.size(); ++i) {
+      const Value source = forwarded_source(op_.arguments[i].source(0));
+      const bool is_variable = is_partitioned(source) && !source.node->attr("is_packed").boolean();
+      if (!is_variable && !is_tiled(*source.node)) continue;
+      const Tiling tiling = is_variable
+                                ? Tiling::of_partitioned(*source.node, source.node->num_inputs())
+                                : Tiling::of_annotation(*source.node);
+      std::vector<Value> pending = {function.args()[i]->output()};
+      for (size_t next = 0; next < pending.size(); ++next) {
+        for (const Use use : uses_of(pending[next])) {
+          Node& user = *use.user;
+          if (user.is("Identity") && is_variable) {
+            pending.push_back(user.output());
+          } else if (user.is("Identity") || user.is("ReadVariableOp")) {
+            const std::vector<Use> readers = uses_of(user.output());
+            const Value tiled =
+                Builder(function.body(), user.name())
+                    .op("Identity", {user.output()}, {{kShardingAttr, tiling.to_annotation()}});
+            inherit_context(user, *tiled.node);
+            for (const Use reader : readers) reader.user->set_input(reader.input, tiled);
+          }
+        }
+      }
+    }
+  }
+
+  void bind_if_constant(ClusterBody& body, size_t i) const {
     Node& arg = *body.root().args()[i];
     const std::vector<Value>& sources = op_.arguments[i].sources;
     if (sources.size() == 1 && forwarded_source(sources[0]).node->is("Const")) {
@@ -252,6 +282,9 @@ class ClusterExpansion {
 }  // namespace
 
 int expand_cluster(Node& cluster, const ClusterDevices& devices, bool use_float32) {
+  if (!cluster.attr("padding_map").strings().empty()) {
+    fail_at(cluster, "its inputs are padded by a padding_map, which is not supported");
+  }
   return ClusterExpansion(cluster, devices).run(use_float32);
 }
 

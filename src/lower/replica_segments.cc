@@ -16,8 +16,10 @@ bool is_small_constant(const Node& node) {
   return node.is("Const") && node.attr("value").bytes().size() <= kLargest;
 }
 
-// TensorArrays and stacks last only as long as the call that made them.
-bool makes_resource(const Node& node) {
+// TensorArrays and stacks last only as long as the call that made them, and a SymbolicGradient
+// needs Grappler, which leaves the calls alone.
+bool fails_in_call(const Node& node) {
+  if (node.is("SymbolicGradient")) return true;
   if (is_function_arg(node) || is_region_owner(node)) return false;
   const std::span<const DataType> types = node.output_types();
   return std::any_of(types.begin(), types.end(),
@@ -62,7 +64,7 @@ void collect_exchanges(const Node& node, std::vector<const Node*>& exchanges) {
 
 ReplicaEmitter::ReplicaEmitter(ClusterBody& body, const ClusterDevices& devices)
     : body_(body), devices_(devices), partitioner_(devices) {
-  const bool may_call = !any_node(body.regions(), makes_resource);
+  const bool may_call = !any_node(body.regions(), fails_in_call);
   splits_over_cores_ = may_call && partitioner_.has_devices() && any_node(body.regions(), is_tiled);
   std::vector<Function*> spanning_regions = {&body.root()};
   for (Function* region : body.regions()) {

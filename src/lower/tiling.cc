@@ -9,13 +9,27 @@
 
 namespace graphshard {
 
+namespace {
+
+// An OpSharding's fields, and two of its types.
+constexpr uint32_t kTypeField = 1;
+constexpr uint32_t kDimensions = 3;
+constexpr uint32_t kDevices = 4;
+constexpr uint32_t kRepeatsLast = 6;
+constexpr uint32_t kLastKinds = 8;
+constexpr int64_t kMaximal = 1;
+constexpr int64_t kTiled = 3;
+
+}  // namespace
+
+EncodedAttr Tiling::to_annotation() const {
+  return attr::string(WireWriter().integer(kTypeField, kTiled).packed(kDimensions, counts).view());
+}
+
 Tiling Tiling::of_annotation(const Node& node) {
-  // An OpSharding's fields, and two of its types.
-  constexpr uint32_t kType = 1, kDimensions = 3, kDevices = 4, kRepeatsLast = 6, kLastKinds = 8;
-  constexpr int64_t kMaximal = 1, kTiled = 3;
   const std::string_view sharding =
       node.attr(node.has_attr(kShardingAttr) ? kShardingAttr : "sharding").string();
-  const int64_t type = integer_field(sharding, kType);
+  const int64_t type = integer_field(sharding, kTypeField);
   Tiling tiling;
   tiling.cores = repeated_integers(sharding, kDevices);
   if (type == kMaximal && !tiling.cores.empty()) tiling.only_core = tiling.cores[0];

@@ -24,6 +24,8 @@ struct Tiling {
   int64_t only_core = -1;
 
   int64_t num_tiles() const { return StaticShape::of(counts).num_elements(); }
+  // An OpSharding with these counts.
+  EncodedAttr to_annotation() const;
   // `pieces` has one for each core.
   Value join(Builder& builder, std::span<const Value> pieces) const;
   std::vector<Value> cut(Builder& builder, Value whole) const;

@@ -57,11 +57,30 @@ bool follows_placed_node(const Node& node) {
 std::string fresh_device(const Node& node, const Target& target) {
   constexpr int64_t kUsualCoresPerTask = 8;
   const DeviceName name = DeviceName::parse(node.device()).value_or(DeviceName());
+  // A further CPU of the caller's own process has nothing to do with a TPU.
+  if (name.type == "CPU" && name.id > 0 && (name.job.empty() || name.job == "localhost")) {
+    return std::string(node.device());
+  }
   if (name.type == "CPU" || name.type == "TPU_SYSTEM") return target.host;
   if (name.type != "TPU" && name.type != "GPU") return "";
   if (target.has_gpus && !has_kernel(node, "GPU")) return target.host;
   const int64_t core = std::max(name.task, 0) * kUsualCoresPerTask + std::max(name.id, 0);
   return target.devices[core % std::ssize(target.devices)];
+}
+
+// Variables of one name on two TPU cores are two variables, even if those now share a device.
+void keep_namesakes_apart(const Graph& graph) {
+  std::map<std::string_view, std::pair<int, int>> first_cores;
+  for (Node* node : graph.nodes()) {
+    const std::string_view name = node->is("VarHandleOp") ? node->attr("shared_name").string() : "";
+    const DeviceName device =
+        DeviceName::parse(name.empty() ? "" : node->device()).value_or(DeviceName());
+    if (device.type != "TPU") continue;
+    const std::pair core(std::max(device.task, 0), std::max(device.id, 0));
+    if (first_cores.try_emplace(name, core).first->second == core) continue;
+    node->set_attr("shared_name",
+                   attr::string(fmt::format("{}/task{}_core{}", name, core.first, core.second)));
+  }
 }
 
 }  // namespace
@@ -104,6 +123,7 @@ PhysicalCore ClusterDevices::physical_core(int replica, int core) const {
 }
 
 void replace_stale_devices(Graph& graph, const Target& target) {
+  keep_namesakes_apart(graph);
   for (Node* node : graph.nodes()) {
     // A cluster's members keep their cores until it is expanded.
     if (node->device().empty() ||

@@ -148,7 +148,10 @@ Value join_partitions(Builder& b, const Node& node) {
     const Integers counts = node.attr("partition_dims").integers();
     return counts.empty() ? node.input(0) : b.op("Tile", {node.input(0), b.integers(counts)});
   }
-  return Tiling::of_partitioned(node, node.num_inputs()).join(b, node.inputs());
+  const Tiling tiling = Tiling::of_partitioned(node, node.num_inputs());
+  const Value whole = tiling.join(b, node.inputs());
+  if (tiling.num_tiles() > 1) whole.node->set_attr(kShardingAttr, tiling.to_annotation());
+  return whole;
 }
 
 // Returns whether the op is one that a formula of its inputs replaces.

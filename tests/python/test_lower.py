@@ -11,6 +11,7 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.compiler.xla.experimental import xla_sharding
+from tensorflow.python.framework import function
 from tensorflow.python.tpu.ops import tpu_ops
 
 v1, tpu, raw = tf.compat.v1, tf.compat.v1.tpu, tf.raw_ops
@@ -248,16 +249,17 @@ def test_fetching_an_outfeed_makes_inputs_of_the_infeed(lower):
     np.testing.assert_array_equal(lowered("out:0", {"infeed:1": [1, 2]}), [2, 4])
 
 
-def test_shardings_split_work_over_a_replicas_cores(lower):
+@pytest.mark.parametrize("annotated", [False, True])
+def test_shardings_split_work_over_a_replicas_cores(lower, annotated):
     with new_graph():
         halves = [variable(half, f"half{i}") for i, half in enumerate(np.split(X.T, 2))]
         w = raw.TPUPartitionedInput(inputs=[h.handle for h in halves], partition_dim=0)
 
         def step(x):
-            weights = xla_sharding.split(
-                raw.ReadVariableOp(resource=w, dtype=tf.float32), 0, 2, use_sharding_op=True
-            )
-            y = xla_sharding.split(x, 1, 2, use_sharding_op=True) @ weights
+            weights = raw.ReadVariableOp(resource=w, dtype=tf.float32)
+            y = x @ weights
+            if annotated:
+                y = xla_sharding.split(y[:2], 0, 2, use_sharding_op=True)
             raw.AssignVariableOp(resource=w, value=weights * 2)
             return tpu.cross_replica_sum(tf.tanh(y[:2]))
 
@@ -366,3 +368,41 @@ def test_embedding_ops_are_refused_by_name(lower):
         tf.constant(1.0, name="other")
         assert "cannot lower EnqueueTPUEmbeddingIntegerBatch" in lower(status=1)
         assert lower("--fetch", "other")("other:0") == 1
+
+
+def test_padded_inputs_keep_their_real_sizes(lower):
+    with new_graph():
+        x = v1.placeholder(tf.float32, [None], "x")
+        results = tpu.replicate(
+            tf.reduce_mean, [[x], [x[:1]]], maximum_shapes=[tf.TensorShape([4])]
+        )
+        assert lower()(results, {"x:0": [1, 3]}) == [[2], [1]]
+
+
+def test_namesakes_on_two_cores_stay_apart_on_one_device(lower):
+    with new_graph():
+        handles, fills = [], []
+        for core in range(2):
+            with tf.device(f"/job:tpu_worker/device:TPU:{core}"):
+                handles.append(raw.VarHandleOp(dtype=tf.int32, shape=[], shared_name="v"))
+                fills.append(raw.AssignVariableOp(resource=handles[core], value=core + 1))
+        mirrored = raw.TPUReplicatedInput(inputs=handles, is_mirrored_variable=True)
+
+        def step():
+            with tf.control_dependencies([raw.AssignAddVariableOp(resource=mirrored, value=10)]):
+                return raw.ReadVariableOp(resource=mirrored, dtype=tf.int32)
+
+        results = tpu.replicate(step, [[], []])
+        lowered = lower(*cpus(1))
+    lowered(fills)
+    assert [lowered(results) for _ in range(2)] == [[[11], [12]], [[21], [22]]]
+
+
+@pytest.mark.parametrize("has_own_gradient", [False, True])
+def test_gradient_of_a_tf1_function(lower, has_own_gradient):
+    with new_graph():
+        tripled = function.Defun(tf.float32, tf.float32, func_name="tripled")(lambda x, dy: 3 * dy)
+        options = {"grad_func": tripled} if has_own_gradient else {}
+        square = function.Defun(tf.float32, func_name="square", **options)(lambda x: x * x)
+        results = tpu.replicate(lambda x: tf.gradients(square(x), x), [[1.0], [2.0]])
+        assert lower()(results) == ([[3], [3]] if has_own_gradient else [[2], [4]])
