@@ -49,14 +49,16 @@ void replace_node(Node& node, const std::function<std::vector<Value>(Builder&)>&
   Builder builder(node.graph(), node.name());
   const std::vector<Value> results = build(builder);
 
-  std::vector<Node*> made;
+  std::vector<Node*> pending;
   absl::flat_hash_set<const Node*> seen;
   const auto reach = [&](Value value) {
-    if (value.node->id() >= first_id && seen.insert(value.node).second) made.push_back(value.node);
+    if (value.node->id() >= first_id && seen.insert(value.node).second)
+      pending.push_back(value.node);
   };
   for (const Value result : results) reach(result);
-  for (size_t next = 0; next < made.size(); ++next) {
-    Node& added = *made[next];
+  while (!pending.empty()) {
+    Node& added = *pending.back();
+    pending.pop_back();
     for (const Value input : added.inputs()) reach(input);
     inherit_context(node, added);
     if (added.inputs().empty() || added.is_stateful()) tie_to_context(added, node);
