@@ -80,7 +80,7 @@ class ContainerTable : public Containers {
     bool stays_whole = false;
   };
 
-  void join(int container, Facts element, uint64_t open_sizes, bool is_written);
+  void join(int number, Facts element, uint64_t open_sizes, bool is_written);
   void doubt(Container& container, const Doubt& more);
   void write_variable(int variable, const Facts& value);
 

@@ -68,19 +68,19 @@ class LocalBuilder : public Builder {
   // With zeros.
   Value pad(Value tensor, int rank, int dimension, Size before, Size after);
   Value concat(std::vector<Value> tensors, int dimension);
-  Value reduce(std::string_view op, Value tensor, const std::vector<int64_t>& dimensions,
+  Value reduce(std::string_view name, Value tensor, const std::vector<int64_t>& dimensions,
                bool keep_dims);
 
   // `bytes` is about the size of `tensor`.
   Value all_reduce(Value tensor, AxisList axes, Reduction reduction, double bytes);
   Value all_gather(Value tensor, AxisList axes, int dimension, double bytes);
-  Value exchange(std::string_view op, const std::vector<Value>& inputs, AxisList axes, double bytes,
-                 NewAttrs attrs);
-  Value once(std::string_view op, const std::vector<Value>& inputs, const NewAttrs& attrs = {});
+  Value exchange(std::string_view name, const std::vector<Value>& inputs, AxisList axes,
+                 double bytes, NewAttrs attrs);
+  Value once(std::string_view name, const std::vector<Value>& inputs, const NewAttrs& attrs = {});
   Value once(Value made);
 
  private:
-  Size arithmetic(std::string_view op, Size a, Size b);
+  Size arithmetic(std::string_view name, Size a, Size b);
   Size bound(Size size, Split split, Size shard);
 
   const Mesh& mesh_;

@@ -95,7 +95,7 @@ class LoopOutliner {
     collect(kTail, exits_);
   }
 
-  void collect(LoopPart part, std::vector<Node*> roots) {
+  void collect(LoopPart part, const std::vector<Node*>& roots) {
     std::vector<Node*>& nodes = parts_[part];
     absl::flat_hash_set<const Node*> seen;
     const auto visit = [&](Node* node) {
