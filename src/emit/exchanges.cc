@@ -31,6 +31,7 @@ class Group {
       return take(collectives != nullptr ? collectives->emit(group)
                                          : exchange_between_sites(group));
     }
+    if (nodes_[0]->is(kAllToAllOp)) return all_to_all(builder);
     // Devices of one process share memory, so one of them does the work and the others just read.
     Builder first = builder.on(target_.devices[devices_[0]]);
     std::vector<Value> inputs;
