@@ -3,6 +3,7 @@
 #include <map>
 
 #include "emit/schedule.h"
+#include "passes/merge_variables.h"
 
 namespace graphshard {
 namespace {
@@ -181,6 +182,8 @@ void SegmentEmitter::fill(Function& function, const Segment& segment, bool takes
   copy_nodes(segment.nodes, function.body(), copies, made);
   for (const Value output : segment.outputs) function.add_result("output", copies.at(output));
   for (const Node* effect : segment.effects) function.add_control_result(made.at(effect));
+  // One node for many reads saves their dispatch. XLA has no kernel for it.
+  if (!target_.uses_xla) merge_variable_reads(function.body());
 }
 
 // The first shard is the longest, and the last the shortest.
