@@ -136,8 +136,11 @@ void write_function(Function& function, WireWriter& out) {
   }
   if (op.is_stateful) signature.integer(17, 1);
   UniqueNames control_names;
+  // Rewiring can leave two control results on one node, which TensorFlow's Python loader refuses.
+  absl::flat_hash_set<const Node*> listed;
   for (const Node* result : function.control_results()) {
     for (const Node* effect : result->controls()) {
+      if (!listed.insert(effect).second) continue;
       const std::string name = control_names.claim(std::string(result->name()));
       signature.bytes(20, name);
       returns.entry(6, name, effect->name());

@@ -8,7 +8,7 @@ namespace {
 Axes bind_range(OpContext& c, const Axes& axes, int first) {
   const int64_t along = c.attr(c.node().has_attr("axis") ? "axis" : "quantization_axis").integer();
   if (along == -1) return {};
-  const Axes channel = {axes[c.axis(along, axes.size())]};
+  Axes channel = {axes[c.axis(along, axes.size())]};
   for (const int operand : {first, first + 1}) c.bind(operand, channel);
   return channel;
 }

@@ -47,8 +47,8 @@ class WindowedOp {
 
   Dims filter_sizes(size_t rank) const {
     if (roles_.filter == WindowRoles::kNone) return {};
-    const Dims sizes = roles_.filter_shape == WindowRoles::kNone ? c_.dims(roles_.filter)
-                                                                 : c_.elements(roles_.filter_shape);
+    Dims sizes = roles_.filter_shape == WindowRoles::kNone ? c_.dims(roles_.filter)
+                                                           : c_.elements(roles_.filter_shape);
     if (sizes.size() != (roles_.is_per_channel ? rank - 1 : rank)) {
       fail_at(c_.node(), "its filter has {} dimensions", sizes.size());
     }

@@ -242,8 +242,8 @@ class ModuleLowering {
   void run() {
     find_roots_and_exempt_functions();
     lower_graph(module_.graph());
-    for (size_t next = 0; next < needed_.size(); ++next) {
-      Function* function = needed_[next];
+    for (size_t next = 0; next < needed_.size();) {
+      Function* function = needed_[next++];
       if (exempt_.contains(function)) {
         for (const Node* node : function->body().nodes()) need_functions_of(*node);
       } else {
@@ -309,8 +309,8 @@ class ModuleLowering {
       }
     };
     visit(graph.nodes(), nullptr);
-    for (size_t next = 0; next < pending.size(); ++next) {
-      const Pending& item = pending[next];
+    for (size_t next = 0; next < pending.size();) {
+      const Pending& item = pending[next++];
       for (const Pending* outer = item.maker; outer != nullptr; outer = outer->maker) {
         if (outer->functions == item.functions) fail_at(*item.node, "it is recursive");
       }

@@ -91,7 +91,7 @@ class LoopOutliner {
       for (Node* control : node->controls()) verdict_->add_control(control);
     }
     collect(kCondition, {verdict_});
-    collect(kBody, std::move(next_iterations));
+    collect(kBody, next_iterations);
     collect(kTail, exits_);
   }
 
@@ -102,8 +102,8 @@ class LoopOutliner {
       if (!is_boundary(*node) && seen.insert(node).second) nodes.push_back(node);
     };
     for (Node* root : roots) visit(root);
-    for (size_t next = 0; next < nodes.size(); ++next) {
-      const Node* node = nodes[next];
+    for (size_t next = 0; next < nodes.size();) {
+      const Node* node = nodes[next++];
       for (const Value input : node->inputs()) {
         const Value source = source_in(part, input);
         if (flow_op(*source.node) == FlowOp::kEnter) add_invariant(source.node);
