@@ -1,34 +1,12 @@
-#include <malloc.h>
-
-#include <cstdlib>
 #include <vector>
 
 #include "cli/commands.h"
-#include "support/huge_pages.h"
-
-namespace graphshard {
-namespace {
-
-// A quarter of a run would go to page faults. So the heap keeps what one pass frees for the next,
-// and grows in one step onto huge pages.
-void prepare_heap() {
-  constexpr int kLargestFromHeap = 32 << 20;
-  constexpr int kStep = 64 << 20;
-  mallopt(M_MMAP_THRESHOLD, kLargestFromHeap);
-  mallopt(M_TRIM_THRESHOLD, 2 * kStep);
-  mallopt(M_TOP_PAD, kStep);
-  void* volatile first = std::malloc(kHugePage);
-  prefer_huge_pages(first, kStep);
-  std::free(first);
-}
-
-}  // namespace
-}  // namespace graphshard
+#include "cli/warm_heap.h"
 
 // NOLINTNEXTLINE(bugprone-exception-escape): run_command_line catches what commands raise.
 int main(int argc, char** argv) {
   using namespace graphshard;
-  prepare_heap();
+  const WarmHeap heap;
   const std::vector<CommandEntry> commands = {
       {"shard", "Make a model run across many devices", define_shard_command},
       {"lower", "Make a TPU model run on CPUs or GPUs", define_lower_command},

@@ -1,6 +1,8 @@
 #include "graphshard/shard.h"
 
 #include <cctype>
+#include <system_error>
+#include <thread>
 
 #include "driver/admin_signatures.h"
 #include "driver/guard.h"
@@ -84,36 +86,32 @@ class ShardPipeline {
       const ConstantNames large = constants_past_limit(program_, entries_, target_);
       if (!large.empty()) return ShardPipeline(destination_, options_).run(source, large);
     }
-    std::optional<ProgramFacts> facts;
-    std::optional<Layouts> layouts;
-    LocalProgram local;
-    Replacement replacement;
-    passes_.time("infer-shapes", [&] { facts.emplace(program_); });
+    passes_.time("infer-shapes", [&] { facts_.emplace(program_); });
     passes_.time("propagate", [&] {
       const GivenLayouts given = with_sharded_state(
-          *facts, target_.mesh, user_layouts_.resolve(program_, *facts, entries_),
+          *facts_, target_.mesh, user_layouts_.resolve(program_, *facts_, entries_),
           state_sharding(options_));
-      layouts.emplace(*facts, target_.mesh, given);
+      layouts_.emplace(*facts_, target_.mesh, given);
     });
-    if (passes_.verifies()) layouts->verify();
+    if (passes_.verifies()) layouts_->verify();
     passes_.convert("partition", *model_.module, [&]() -> Module& {
-      local = partition(*facts, *layouts, target_.mesh,
-                        {target_.devices, target_.has_gpus, target_.sites});
-      if (options_.admin_signatures) fill_free_entry(local);
-      return *local.module;
+      local_ = partition(*facts_, *layouts_, target_.mesh,
+                         {target_.devices, target_.has_gpus, target_.sites});
+      if (options_.admin_signatures) fill_free_entry(local_);
+      return *local_.module;
     });
     if (!model_.object_graph.empty()) {
       summary_.notes.emplace_back(
           "the object graph is not kept, as it would put all variables on one device: call the "
           "model through .signatures");
     }
-    passes_.convert("emit", *local.module, [&]() -> Module& {
-      replacement = replace_graph(model_, entries_, *facts, local, target_);
+    passes_.convert("emit", *local_.module, [&]() -> Module& {
+      replacement_ = replace_graph(model_, entries_, *facts_, local_, target_);
       if (options_.admin_signatures) add_save_signature(model_);
       return *model_.module;
     });
     passes_.time("write", [&] { write_model(model_, destination_); });
-    summarize(local, replacement);
+    summarize(local_, replacement_);
     passes_.report();
     return std::move(summary_);
   }
@@ -178,6 +176,10 @@ class ShardPipeline {
   Model model_;
   std::vector<EntryPoint> entries_;
   Program program_{nullptr};
+  std::optional<ProgramFacts> facts_;
+  std::optional<Layouts> layouts_;
+  LocalProgram local_;
+  Replacement replacement_;
   ShardSummary summary_;
 };
 
@@ -185,9 +187,15 @@ class ShardPipeline {
 
 ShardSummary shard(const ModelSource& source, const ModelDestination& destination,
                    const ShardOptions& options) {
-  ShardPipeline pipeline(destination, options);
+  auto pipeline = std::make_unique<ShardPipeline>(destination, options);
   ShardSummary summary;
-  guard_errors(source.path, [&] { summary = pipeline.run(source); });
+  guard_errors(source.path, [&] { summary = pipeline->run(source); });
+  try {
+    // Freeing the graphs is a tenth of the run, and nothing need wait for it.
+    std::thread([done = std::move(pipeline)] {}).detach();
+  } catch (const std::system_error&) {
+    return summary;
+  }
   return summary;
 }
 

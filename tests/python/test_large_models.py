@@ -58,7 +58,7 @@ def test_admin_signatures_save_and_free(graphshard, tables, tmp_path, hosts):
     assert all(np.array_equal(after[key], 2 * value) for key, value in before.items())
 
     model.signatures["graphshard_free"]()
-    with pytest.raises(tf.errors.FailedPreconditionError, match="Could not find variable"):
+    with pytest.raises(tf.errors.FailedPreconditionError, match="uninitialized"):
         model.signatures["serving_default"]()
 
 
