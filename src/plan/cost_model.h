@@ -53,10 +53,4 @@ class CostModel {
   std::vector<Group> groups_;  // By the mask of the axes.
 };
 
-// As many as a size counts for that is known only at run time.
-inline constexpr double kUnknownIterations = 64;
-
-// How often a loop's body is taken to run.
-double expected_iterations(const ProgramFacts& facts, Node& loop);
-
 }  // namespace graphshard

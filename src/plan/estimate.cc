@@ -2,6 +2,7 @@
 #include "plan/estimate.h"
 
 #include "emit/schedule.h"
+#include "plan/loop_count.h"
 #include "plan/op_runner.h"
 #include "spmd/partition.h"
 
@@ -255,35 +256,39 @@ class EntryWalk {
   std::vector<Estimate::Exchange> exchanges_;
 };
 
-std::vector<Estimate> walk_entries(ProgramFacts& facts, const LocalProgram& local,
-                                   LocalNotes& notes, const CostModel& cost) {
-  const std::vector<int64_t> variable_bytes = variable_bytes_by_device(local, cost.mesh());
+struct Walked {
   std::vector<Estimate> estimates;
-  estimates.reserve(local.entries.size());
-  for (const Entry& entry : local.entries)
-    estimates.push_back(EntryWalk(facts, local, notes, cost).run(*entry.function, variable_bytes));
-  return estimates;
+  std::vector<const Node*> overruled;
+};
+
+// The texts in a trial's estimates are gone with its local program.
+Walked partition_and_walk(ProgramFacts& facts, const Layouts& layouts, const Target& target,
+                          const CostModel& cost, const std::vector<int>& entries, bool is_trial) {
+  LocalNotes notes(target.mesh, facts.symbols());
+  const LocalProgram local =
+      partition(facts, layouts, target.mesh,
+                {target.devices, target.has_gpus, target.sites, entries, &notes, is_trial});
+  const std::vector<int64_t> variable_bytes = variable_bytes_by_device(local, cost.mesh());
+  Walked walked{{}, local.overruled};
+  for (const Entry& entry : local.entries) {
+    walked.estimates.push_back(
+        EntryWalk(facts, local, notes, cost).run(*entry.function, variable_bytes));
+  }
+  return walked;
 }
 
 }  // namespace
 
 std::vector<Estimate> estimate(ProgramFacts& facts, const Layouts& layouts, const Target& target,
                                const CostModel& cost, const std::vector<int>& entries) {
-  LocalNotes notes(target.mesh, facts.symbols());
-  const LocalProgram local =
-      partition(facts, layouts, target.mesh,
-                {target.devices, target.has_gpus, target.sites, entries, &notes});
-  return walk_entries(facts, local, notes, cost);
+  return partition_and_walk(facts, layouts, target, cost, entries, false).estimates;
 }
 
 Trial try_out(ProgramFacts& facts, const Layouts& layouts, const Target& target,
               const CostModel& cost, const std::vector<int>& entries) {
-  LocalNotes notes(target.mesh, facts.symbols());
-  const LocalProgram local =
-      partition(facts, layouts, target.mesh,
-                {target.devices, target.has_gpus, target.sites, entries, &notes, true});
-  Trial trial{.overruled = local.overruled};
-  for (const Estimate& call : walk_entries(facts, local, notes, cost)) {
+  Walked walked = partition_and_walk(facts, layouts, target, cost, entries, true);
+  Trial trial{.overruled = std::move(walked.overruled)};
+  for (const Estimate& call : walked.estimates) {
     trial.seconds += call.seconds();
     trial.fullest_bytes = std::max(trial.fullest_bytes, call.fullest_bytes());
   }

@@ -1,8 +1,8 @@
 // Reads a loop's count off its condition: a counter against a number, against a list's length, or
 // against the count of an earlier loop, as a gradient's is.
-#include <cmath>
+#include "plan/loop_count.h"
 
-#include "plan/cost_model.h"
+#include <cmath>
 
 namespace graphshard {
 namespace {

@@ -1,11 +1,40 @@
 #include "plan/op_runner.h"
 
 #include "ops/description.h"
+#include "ops/families.h"
+#include "support/text.h"
 
 namespace graphshard {
 namespace {
 
 constexpr int64_t kNoVariable = -1;
+
+absl::flat_hash_map<std::string_view, OpTraits> traits_table() {
+  absl::flat_hash_map<std::string_view, OpTraits> table;
+  const auto set = [&](std::string_view ops, auto member, auto value) {
+    for (const std::string_view op : split(ops, ' ')) table[op].*member = value;
+  };
+  set("Bitcast EnsureShape ExpandDims Identity IdentityN OptionalGetValue PlaceholderWithDefault "
+      "Reshape Squeeze StackPopV2 StackPushV2 TensorArrayReadV3 TensorListGetItem "
+      "TensorListPopBack",
+      &OpTraits::gives_view, true);
+  for (const OpRow& row : elementwise_ops().rows) set(row.ops, &OpTraits::works_in_place, true);
+  set("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 LogSoftmax Softmax "
+      "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits TensorScatterAdd "
+      "TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate",
+      &OpTraits::works_in_place, true);
+  set("OptionalFromValue", &OpTraits::stored, 0);
+  set("StackPushV2 TensorListPushBack", &OpTraits::stored, 1);
+  set("TensorArrayScatterV3 TensorArrayWriteV3 TensorListSetItem", &OpTraits::stored, 2);
+  set("TensorArrayScatterV3", &OpTraits::copies_stored, true);
+  return table;
+}
+
+OpTraits traits_of(const Node& node) {
+  static const auto kTraits = traits_table();
+  const auto found = kTraits.find(node.op());
+  return found == kTraits.end() ? OpTraits() : found->second;
+}
 
 bool holds_tensors(Value value) {
   return value.type() == DataType::kResource || value.type() == DataType::kVariant;

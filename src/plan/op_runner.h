@@ -7,6 +7,15 @@
 
 namespace graphshard {
 
+// How an op's kernel treats buffers.
+struct OpTraits {
+  bool gives_view = false;      // Its result lies in its first operand's buffer.
+  bool works_in_place = false;  // It writes over an operand that nothing else needs.
+  // The operand that it leaves in a container, which is its first operand or else its result.
+  int stored = -1;
+  bool copies_stored = false;
+};
+
 // What each device gives an exchange, as far as its attr says.
 inline double declared_bytes(const Node& exchange) {
   return static_cast<double>(exchange.attr(kBytesAttr).integer());

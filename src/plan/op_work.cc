@@ -1,6 +1,5 @@
 #include "plan/op_work.h"
 
-#include "ops/families.h"
 #include "ops/window_geometry.h"
 #include "sharding/propagation.h"
 #include "sharding/shard_size.h"
@@ -80,27 +79,6 @@ OpPrice price_of(std::string_view op) {
   static const PriceTable kPrices = price_table();
   const auto found = kPrices.find(op);
   return found == kPrices.end() ? OpPrice() : found->second;
-}
-
-absl::flat_hash_map<std::string_view, OpTraits> traits_table() {
-  absl::flat_hash_map<std::string_view, OpTraits> table;
-  const auto set = [&](std::string_view ops, auto member, auto value) {
-    for (const std::string_view op : split(ops, ' ')) table[op].*member = value;
-  };
-  set("Bitcast EnsureShape ExpandDims Identity IdentityN OptionalGetValue PlaceholderWithDefault "
-      "Reshape Squeeze StackPopV2 StackPushV2 TensorArrayReadV3 TensorListGetItem "
-      "TensorListPopBack",
-      &OpTraits::gives_view, true);
-  for (const OpRow& row : elementwise_ops().rows) set(row.ops, &OpTraits::works_in_place, true);
-  set("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 LogSoftmax Softmax "
-      "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits TensorScatterAdd "
-      "TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate",
-      &OpTraits::works_in_place, true);
-  set("OptionalFromValue", &OpTraits::stored, 0);
-  set("StackPushV2 TensorListPushBack", &OpTraits::stored, 1);
-  set("TensorArrayScatterV3 TensorArrayWriteV3 TensorListSetItem", &OpTraits::stored, 2);
-  set("TensorArrayScatterV3", &OpTraits::copies_stored, true);
-  return table;
 }
 
 class WorkCounter {
@@ -211,12 +189,6 @@ OpWork streaming_work(std::string_view op, double bytes, double elements) {
   const OpPrice price = price_of(op);
   if (price.kind == WorkKind::kView) return {};
   return {.bytes = bytes, .cpu_operations = price.cpu_operations * elements};
-}
-
-OpTraits traits_of(const Node& node) {
-  static const auto kTraits = traits_table();
-  const auto found = kTraits.find(node.op());
-  return found == kTraits.end() ? OpTraits() : found->second;
 }
 
 }  // namespace graphshard

@@ -22,15 +22,4 @@ OpWork work_of(ProgramFacts& facts, Node& node, const Assignment& assignment, co
 // largest tensor.
 OpWork streaming_work(std::string_view op, double bytes, double elements);
 
-// How an op's kernel treats buffers.
-struct OpTraits {
-  bool gives_view = false;      // Its result lies in its first operand's buffer.
-  bool works_in_place = false;  // It writes over an operand that nothing else needs.
-  // The operand that it leaves in a container, which is its first operand or else its result.
-  int stored = -1;
-  bool copies_stored = false;
-};
-
-OpTraits traits_of(const Node& node);
-
 }  // namespace graphshard

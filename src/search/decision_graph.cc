@@ -1,8 +1,7 @@
 #include "search/decision_graph.h"
 
 #include "ops/description.h"
-#include "plan/cost_model.h"
-#include "spmd/reshard.h"
+#include "plan/loop_count.h"
 
 namespace graphshard {
 namespace {

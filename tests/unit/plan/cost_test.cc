@@ -3,6 +3,7 @@
 #include "graph_testing.h"
 #include "graphshard/shard.h"
 #include "plan/cost_model.h"
+#include "plan/loop_count.h"
 #include "scratch_folder.h"
 
 namespace graphshard {
