@@ -213,11 +213,9 @@ class DecisionFinder {
   }
 
   void hold_activations() {
-    const Mesh one_device({{"data", 1}});
     std::vector<double> bytes(position_ + 2);
     for (const auto& [value, birth] : activations_) {
-      const double size =
-          shard_bytes(facts_.of(value).dims, value.type(), {}, one_device, facts_.symbols());
+      const double size = whole_bytes(value, facts_);
       bytes[birth] += size;
       bytes[source(value).last_use + 1] -= size;
     }
@@ -241,6 +239,12 @@ class DecisionFinder {
 };
 
 }  // namespace
+
+double whole_bytes(const Dims& sizes, int element_bytes, const Symbols& symbols) {
+  double bytes = element_bytes;
+  for (const Dim size : sizes) bytes *= symbols.estimate(size);
+  return bytes;
+}
 
 DecisionGraph find_decisions(ProgramFacts& facts, std::span<const Entry> signatures,
                              std::span<const KeyedInput> inputs, const GivenLayouts& given,

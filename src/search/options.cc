@@ -88,8 +88,8 @@ Layout layout_of(const Option& option) {
 std::vector<PortLayouts> lay_out_ports(const Decision& decision, std::span<const Option> options,
                                        ProgramFacts& facts, const Mesh& mesh) {
   if (decision.node == nullptr) {
-    PortLayouts port{decision.sizes, static_cast<double>(decision.element_bytes), {}};
-    for (const Dim size : decision.sizes) port.bytes *= facts.symbols().estimate(size);
+    PortLayouts port{
+        decision.sizes, whole_bytes(decision.sizes, decision.element_bytes, facts.symbols()), {}};
     for (const Option& option : options) port.layouts.push_back(layout_of(option));
     return {port};
   }

@@ -2,8 +2,6 @@
 
 #include <array>
 
-#include "spmd/reshard.h"
-
 namespace graphshard {
 namespace {
 
@@ -221,7 +219,6 @@ std::vector<Plan> PlanDrafts::with_other_heads(const Plan& plan) const {
 
 std::vector<GivenLayouts::Op> PlanDrafts::ops(const Decided& decided) const {
   constexpr double kSmallestShare = 1.0 / 64;
-  const Mesh one_device({{"data", 1}});
   // For each folded decision, its largest tensor of the batch; 0 if it is not for the plan to
   // split.
   std::vector<double> sizes;
@@ -233,8 +230,7 @@ std::vector<GivenLayouts::Op> PlanDrafts::ops(const Decided& decided) const {
     for (int t = 0; t < std::ssize(facts_.rule(*decision.node).tensors); ++t) {
       const Value value = tensor_of(*decision.node, t);
       if (probe_.has_weights() && !probe_.holds_batch(value)) continue;
-      sizes.back() = std::max(sizes.back(), shard_bytes(facts_.of(value).dims, value.type(), {},
-                                                        one_device, facts_.symbols()));
+      sizes.back() = std::max(sizes.back(), whole_bytes(value, facts_));
     }
   }
   double total = 0;
