@@ -75,8 +75,7 @@ void PlanDrafts::give_variables(Plan& plan, const Decided& decided, uint32_t sto
     if ((stored.split_axes() & stored_axes) == 0) {
       whole_weights.push_back(variable);
     } else {
-      sharding = std::max(
-          sharding, probe_.is_table(variable) ? StateSharding::kUpdate : StateSharding::kWeights);
+      sharding = std::max(sharding, sharding_that_splits(variable));
     }
     const Layout used = only_along(stored, ~stored_axes);
     // A weight that is given whole is never spread.
@@ -86,26 +85,27 @@ void PlanDrafts::give_variables(Plan& plan, const Decided& decided, uint32_t sto
       plan.given.variables.push_back({variable, used, kFromSearch});
   }
   plan = with_sharding(std::move(plan), sharding);
-  if (sharding <= fixed_.spread.sharding) return;
-  for (const int variable : whole_weights) {
-    if (sharding == StateSharding::kWeights ||
-        (probe_.is_table(variable) && fixed_.spread.sharding == StateSharding::kNone))
-      plan.spread.kept.push_back(variable);
-  }
+  for (const int variable : whole_weights) keep_unless_asked(variable, plan.spread);
+}
+
+StateSharding PlanDrafts::sharding_that_splits(int variable) const {
+  return probe_.is_slot(variable) || probe_.is_table(variable) ? StateSharding::kUpdate
+                                                               : StateSharding::kWeights;
+}
+
+// Exempts a variable from the sharding that the search added, but not from the user's own.
+void PlanDrafts::keep_unless_asked(int variable, SpreadRequest& spread) const {
+  const StateSharding least = sharding_that_splits(variable);
+  if (fixed_.spread.sharding < least && least <= spread.sharding) spread.kept.push_back(variable);
 }
 
 Plan PlanDrafts::with_sharding(Plan plan, StateSharding sharding) const {
   plan.spread.kept = fixed_.spread.kept;
   plan.spread.sharding = plan.spread.axes.empty() ? fixed_.spread.sharding
                                                   : std::max(sharding, fixed_.spread.sharding);
-  if (plan.spread.sharding == fixed_.spread.sharding) return plan;
   for (const Decision& decision : full_.decisions) {
-    const int variable = decision.container;
-    if (variable == Facts::kNoContainer || !decision.given) continue;
-    const bool is_weight = !probe_.is_slot(variable) && !probe_.is_table(variable);
-    if (is_weight ? sharding == StateSharding::kWeights
-                  : fixed_.spread.sharding == StateSharding::kNone)
-      plan.spread.kept.push_back(variable);
+    if (decision.container != Facts::kNoContainer && decision.given)
+      keep_unless_asked(decision.container, plan.spread);
   }
   return plan;
 }
