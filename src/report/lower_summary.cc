@@ -1,8 +1,7 @@
 #include <fmt/core.h>
 
-#include <nlohmann/json.hpp>
-
 #include "graphshard/lower.h"
+#include "report/json.h"
 #include "support/text.h"
 
 namespace graphshard {
@@ -27,20 +26,18 @@ std::string LowerSummary::to_text() const {
 }
 
 std::string LowerSummary::to_json() const {
-  using Json = nlohmann::ordered_json;
-  Json described = Json::array();
-  for (const Cluster& cluster : clusters) {
-    described.push_back({{"name", cluster.name},
-                         {"replicas", cluster.replicas},
-                         {"cores_per_replica", cluster.cores_per_replica},
-                         {"partitioned", cluster.is_partitioned},
-                         {"split_variables", cluster.split_variables},
-                         {"split_by_host_loops", cluster.split_by_host_loops}});
-  }
+  const Json described = array_of(clusters, [](const Cluster& cluster) {
+    return Json{{"name", cluster.name},
+                {"replicas", cluster.replicas},
+                {"cores_per_replica", cluster.cores_per_replica},
+                {"partitioned", cluster.is_partitioned},
+                {"split_variables", cluster.split_variables},
+                {"split_by_host_loops", cluster.split_by_host_loops}};
+  });
   const Json summary = {{"output", output},      {"devices", devices},
                         {"clusters", described}, {"infeed_inputs", infeed_inputs},
                         {"notes", notes},        {"loading_code", loading_code}};
-  return summary.dump(2, ' ', false, Json::error_handler_t::replace);
+  return json_text(summary, 2);
 }
 
 }  // namespace graphshard

@@ -1,15 +1,13 @@
 #include <cmath>
 #include <functional>
 #include <map>
-#include <nlohmann/json.hpp>
 
+#include "report/json.h"
 #include "report/plan_report.h"
 #include "report/summary.h"
 
 namespace graphshard {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr int kReportVersion = 1;
 
@@ -20,13 +18,6 @@ Json object(std::initializer_list<std::pair<const char*, Json>> members) {
   fields.reserve(members.size());
   for (const auto& [key, value] : members) fields.emplace_back(key, value);
   return made;
-}
-
-template <typename Items, typename Describe>
-Json array_of(const Items& items, Describe describe) {
-  Json list = Json::array();
-  for (const auto& item : items) list.push_back(describe(item));
-  return list;
 }
 
 Json index_or_null(int index) { return index == TensorTable::kNone ? Json() : Json(index); }
@@ -220,7 +211,7 @@ class ReportWriter {
 }  // namespace
 
 std::string report_json(const PlanReport& report) {
-  return ReportWriter(report).run().dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  return json_text(ReportWriter(report).run(), -1) + "\n";
 }
 
 }  // namespace graphshard

@@ -5,6 +5,11 @@
 #include "support/text.h"
 
 namespace graphshard {
+namespace {
+
+int64_t capped_bytes(double bytes) { return static_cast<int64_t>(std::min(bytes, 1e18)); }
+
+}  // namespace
 
 std::string_view exchange_kind(std::string_view op) {
   if (op == kAllReduceOp) return "all-reduce";
@@ -27,7 +32,7 @@ void summarize_program(const LocalProgram& program, const Target& target, ShardS
   }
   for (const WholeOp& op : program.whole_ops) {
     summary.whole_ops.push_back({std::string(op.origin.node), std::string(op.op), op.reason,
-                                 static_cast<int64_t>(std::min(op.gathered_bytes, 1e18))});
+                                 capped_bytes(op.gathered_bytes)});
   }
   std::stable_sort(
       summary.whole_ops.begin(), summary.whole_ops.end(),
@@ -54,8 +59,7 @@ void summarize_exchanges(const std::string& signature,
       for (const int64_t axis : exchange.axes.to_vector())
         group.axes.push_back(mesh.axes()[axis].name);
     }
-    group.bytes =
-        static_cast<int64_t>(std::min(static_cast<double>(group.bytes) + exchange.bytes, 1e18));
+    group.bytes = capped_bytes(static_cast<double>(group.bytes) + exchange.bytes);
   }
   for (auto& [key, group] : groups) summary.exchanges.push_back(std::move(group));
 }
@@ -64,7 +68,7 @@ void summarize_estimate(const std::string& signature, const Estimate& estimate,
                         const Hardware& hardware, ShardSummary& summary) {
   int64_t most = 0;
   for (size_t device = 0; device < summary.devices.size(); ++device) {
-    const auto bytes = static_cast<int64_t>(std::min(estimate.peak_bytes[device], 1e18));
+    const int64_t bytes = capped_bytes(estimate.peak_bytes[device]);
     summary.devices[device].peak_bytes = std::max(summary.devices[device].peak_bytes, bytes);
     most = std::max(most, bytes);
   }

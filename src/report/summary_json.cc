@@ -1,47 +1,49 @@
-#include <nlohmann/json.hpp>
-
 #include "graphshard/shard.h"
+#include "report/json.h"
 
 namespace graphshard {
+namespace {
+
+Json device_json(const ShardSummary::Device& device) {
+  return {{"name", device.name}, {"variable_bytes", device.variable_bytes}};
+}
+
+Json variable_json(const ShardSummary::Variable& v) {
+  return {{"name", v.name}, {"shape", v.shape}, {"layout", v.layout}, {"bytes", v.bytes}};
+}
+
+Json exchanges_json(const ShardSummary::Exchanges& e) {
+  return {{"signature", e.signature},
+          {"kind", e.kind},
+          {"axes", e.axes},
+          {"count", e.count},
+          {"bytes", e.bytes}};
+}
+
+Json whole_op_json(const ShardSummary::WholeOp& w) {
+  return {
+      {"node", w.node}, {"op", w.op}, {"reason", w.reason}, {"gathered_bytes", w.gathered_bytes}};
+}
+
+Json estimate_json(const ShardSummary::Estimate& e) {
+  return {{"signature", e.signature},
+          {"compute_seconds", e.compute_seconds},
+          {"exchange_seconds", e.exchange_seconds},
+          {"peak_bytes", e.peak_bytes}};
+}
+
+}  // namespace
 
 std::string ShardSummary::to_json() const {
-  using Json = nlohmann::ordered_json;
-  const auto list_of = [](const auto& items, auto describe) {
-    Json list = Json::array();
-    for (const auto& item : items) list.push_back(describe(item));
-    return list;
-  };
   Json summary = {
       {"output", output},
       {"mesh", mesh},
       {"signatures", signatures},
-      {"devices", list_of(devices,
-                          [](const Device& d) {
-                            return Json{{"name", d.name}, {"variable_bytes", d.variable_bytes}};
-                          })},
+      {"devices", array_of(devices, device_json)},
       {"variable_bytes", variable_bytes},
-      {"variables", list_of(variables,
-                            [](const Variable& v) {
-                              return Json{{"name", v.name},
-                                          {"shape", v.shape},
-                                          {"layout", v.layout},
-                                          {"bytes", v.bytes}};
-                            })},
-      {"exchanges", list_of(exchanges,
-                            [](const Exchanges& e) {
-                              return Json{{"signature", e.signature},
-                                          {"kind", e.kind},
-                                          {"axes", e.axes},
-                                          {"count", e.count},
-                                          {"bytes", e.bytes}};
-                            })},
-      {"whole_ops", list_of(whole_ops,
-                            [](const WholeOp& w) {
-                              return Json{{"node", w.node},
-                                          {"op", w.op},
-                                          {"reason", w.reason},
-                                          {"gathered_bytes", w.gathered_bytes}};
-                            })},
+      {"variables", array_of(variables, variable_json)},
+      {"exchanges", array_of(exchanges, exchanges_json)},
+      {"whole_ops", array_of(whole_ops, whole_op_json)},
       {"notes", notes},
       {"reports", reports},
       {"chosen", chosen},
@@ -52,14 +54,9 @@ std::string ShardSummary::to_json() const {
     for (size_t i = 0; i < devices.size(); ++i)
       summary["devices"][i]["peak_bytes"] = devices[i].peak_bytes;
     summary["hardware"] = hardware;
-    summary["estimates"] = list_of(estimates, [](const Estimate& e) {
-      return Json{{"signature", e.signature},
-                  {"compute_seconds", e.compute_seconds},
-                  {"exchange_seconds", e.exchange_seconds},
-                  {"peak_bytes", e.peak_bytes}};
-    });
+    summary["estimates"] = array_of(estimates, estimate_json);
   }
-  return summary.dump(2, ' ', false, Json::error_handler_t::replace);
+  return json_text(summary, 2);
 }
 
 }  // namespace graphshard
