@@ -1,3 +1,4 @@
+#include "io/entry_points.h"
 #include "ir/device_name.h"
 #include "report/summary.h"
 #include "support/text.h"
@@ -30,6 +31,25 @@ DeviceNeeds needs_of(const Target& target) {
   return needs;
 }
 
+// The default one, else the first of the model's own: those of --admin-signatures are not for show.
+const std::string& shown_signature(const Model& model) {
+  const auto rank = [](const Signature& signature) {
+    return std::tuple(signature.key != kDefaultSignature, signature.key == kInitSignature,
+                      signature.key.starts_with("graphshard_"));
+  };
+  return std::min_element(model.signatures.begin(), model.signatures.end(),
+                          [&](const Signature& a, const Signature& b) { return rank(a) < rank(b); })
+      ->key;
+}
+
+// The loader needs them only to choose among several meta graphs.
+std::string tags_argument(const Model& model) {
+  if (model.other_meta_graphs.empty()) return "";
+  std::vector<std::string> literals(model.tags.size());
+  std::transform(model.tags.begin(), model.tags.end(), literals.begin(), python_string);
+  return fmt::format(", tags=[{}]", join(literals, ", "));
+}
+
 std::string code_for_saved_model(const Model& model, const std::string& path,
                                  const DeviceNeeds& needs) {
   std::string code;
@@ -42,13 +62,9 @@ std::string code_for_saved_model(const Model& model, const std::string& path,
         "* {})\n",
         needs.cpus);
   }
-  const auto first =
-      std::find_if(model.signatures.begin(), model.signatures.end(),
-                   [](const Signature& signature) { return signature.key != kInitSignature; });
-  const std::string key =
-      model.find_signature("serving_default") != nullptr ? "serving_default" : first->key;
-  return code + fmt::format("model = tf.saved_model.load({})\ncall = model.signatures[{}]\n",
-                            python_string(path), python_string(key));
+  return code + fmt::format("model = tf.saved_model.load({}{})\ncall = model.signatures[{}]\n",
+                            python_string(path), tags_argument(model),
+                            python_string(shown_signature(model)));
 }
 
 std::string code_for_session(const Model& model, const std::string& path, ModelFormat format,
