@@ -180,7 +180,7 @@ void choose_signatures(Model& model, const EntryOptions& options) {
     if (signature.key != kInitSignature) keys.push_back(signature.key);
   }
   for (const std::string& key : kept) {
-    if (model.find_signature(key) == nullptr)
+    if (key == kInitSignature || model.find_signature(key) == nullptr)
       fail("there is no signature '{}'{}", key, suggestion(key, keys));
   }
   if (keys.empty()) {

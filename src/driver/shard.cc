@@ -201,7 +201,6 @@ class ShardPipeline {
 
   void estimate_signatures() {
     const std::vector<int> signatures = signature_numbers(entries_);
-    if (signatures.empty()) return;
     estimates_ = estimate(*facts_, *layouts_, target_, CostModel(hardware_, target_), signatures);
     if (options_.auto_plan || !options_.memory.empty())
       check_memory(estimates_, hardware_.memory, options_.auto_plan, *facts_, *layouts_,

@@ -198,8 +198,6 @@ class Search {
 
 }  // namespace
 
-Plan search_plan(ProgramFacts& facts, const SearchTask& task) {
-  return task.signatures.empty() ? task.fixed : Search(facts, task).run();
-}
+Plan search_plan(ProgramFacts& facts, const SearchTask& task) { return Search(facts, task).run(); }
 
 }  // namespace graphshard

@@ -9,7 +9,7 @@
 namespace graphshard {
 
 struct SearchTask {
-  // Numbers in `Program::entries`.
+  // Numbers in `Program::entries`; at least one.
   std::vector<int> signatures;
   std::vector<KeyedInput> inputs;
   // What the user gave, which is kept.
