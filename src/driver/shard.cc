@@ -249,8 +249,13 @@ class ShardPipeline {
   }
 
   void report(const ModelSource& source) {
-    PlanReport plan{source.path, target_.mesh, hardware_,
-                    summary_,    local_,       tabulate_tensors(*facts_, *layouts_, made_layouts_)};
+    PlanReport plan{source.path,
+                    target_.mesh,
+                    hardware_,
+                    facts_->symbols().estimate(Dim::unknown()),
+                    summary_,
+                    local_,
+                    tabulate_tensors(*facts_, *layouts_, made_layouts_)};
     for (int e = 0; e < std::ssize(entries_); ++e) {
       if (entries_[e].is_signature)
         plan.signatures.push_back({e, entries_[e].key, &estimates_[plan.signatures.size()]});

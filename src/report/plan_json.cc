@@ -72,6 +72,7 @@ class ReportWriter {
                 {"output", summary.output.empty() ? Json() : Json(summary.output)},
                 {"hardware", object({{"name", report_.hardware.name},
                                      {"memory_bytes", rounded_bytes(report_.hardware.memory)}})},
+                {"batch", std::llround(report_.batch)},
                 {"notes", summary.notes}});
     all["mesh"] = array_of(mesh_.axes(), [](const Mesh::Axis& axis) {
       return object({{"name", axis.name}, {"size", axis.size}});

@@ -21,6 +21,7 @@ struct PlanReport {
   std::string_view model;
   const Mesh& mesh;
   const Hardware& hardware;
+  double batch;  // What the estimates take an unknown size for.
   const ShardSummary& summary;
   const LocalProgram& program;
   TensorTable tensors;

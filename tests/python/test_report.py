@@ -288,9 +288,9 @@ def test_folding_search_and_the_chain_by_keyboard(plan, show):
 
 
 def test_each_signature_has_its_own_view(plan, show, trainer):
-    page = show(plan(trainer, "--mesh", "4")[1])
+    page = show(plan(trainer, "--mesh", "4", "--batch", "256")[1])
     expect(page.locator("#exchange-list")).to_contain_text("all-reduce")
-    expect(page.locator("#overview")).to_contain_text("each unknown size")
+    expect(page.locator("#overview")).to_contain_text("such as the batch's, for 256")
     page.get_by_label("Signature").select_option("predict")
     expect(page.locator("#exchange-list")).not_to_contain_text("all-reduce")
     expect(page.locator("#tree summary .name")).to_have_text("dense/")

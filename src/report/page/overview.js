@@ -5,8 +5,8 @@ const inputs = () =>
 
 function notes() {
   const isOpen = inputs().some((input) => input.shape?.includes(-1));
-  const guess =
-    "the estimates take each unknown size, such as the batch's, for 64; --input-shape pins it";
+  const size = numberText(report.batch);
+  const guess = `the estimates take each unknown size, such as the batch's, for ${size} (--batch)`;
   return [...(isOpen ? [guess] : []), ...report.notes];
 }
 
