@@ -12,6 +12,7 @@
 #include "ir/text_values.h"
 #include "support/text.h"
 #include "tpu/host_loops.h"
+#include "tpu/marks.h"
 
 namespace graphshard {
 namespace {
@@ -52,7 +53,8 @@ Inspection::Signature find_loose_ends(const Graph& graph) {
     if (node->num_outputs() == 0 ||
         (!is_input && (!node->uses().empty() || node->num_inputs() == 0)))
       continue;
-    const StaticShape shape = is_input ? node->attr("shape").shape() : StaticShape();
+    StaticShape shape = is_input ? node->attr("shape").shape() : StaticShape();
+    if (node->is("Placeholder")) shape = graph.module().meant_shape(shape);
     (is_input ? ends.inputs : ends.outputs)
         .push_back({std::string(node->name()), node->output().name(),
                     type_name(node->output().type()), shape.to_string()});
@@ -109,12 +111,12 @@ void inspect_loops(const Graph& graph, Inspection& found) {
 void inspect_tpu_clusters(const Graph& graph, Inspection& found) {
   std::map<std::string_view, Inspection::TpuCluster> clusters;
   for (const Node* node : graph.nodes()) {
-    std::string_view name = node->attr("_tpu_replicate").string();
+    std::string_view name = node->attr(kClusterMark).string();
     if (name.empty()) name = node->attr("_replication_info").string();
     if (name.empty()) continue;
     Inspection::TpuCluster& cluster = clusters[name];
     ++cluster.nodes;
-    cluster.host_nodes += node->has_attr("_xla_outside_compilation") ? 1 : 0;
+    cluster.host_nodes += is_host_work(*node) ? 1 : 0;
     if (node->has_attr("num_replicas")) cluster.replicas = node->attr("num_replicas").integer();
   }
   for (auto& [name, cluster] : clusters) {

@@ -176,5 +176,12 @@ TEST_F(ModelFiles, InspectFindsFramesClustersAndLooseEnds) {
   EXPECT_EQ(found.loose_ends.outputs.at(0).name, "y:0");
 }
 
+TEST_F(ModelFiles, InspectKnowsThatOldScalarPlaceholdersTakeAnyShape) {
+  const Inspection found = inspect({put("graph.gs", R"(
+    versions producer=21
+    x = Placeholder dtype=float32 shape=shape[])")});
+  EXPECT_EQ(found.loose_ends.inputs.at(0).shape, "[*]");
+}
+
 }  // namespace
 }  // namespace graphshard
