@@ -15,7 +15,7 @@ struct OptArguments {
 
 void print_passes() {
   for (const PassDescription& pass : list_passes())
-    fmt::print("{:<24} {}\n", pass.name, pass.summary);
+    fmt::print("{:<28} {}\n", pass.name, pass.summary);
 }
 
 }  // namespace

@@ -23,43 +23,43 @@ void define_shard_command(Command& command) {
   add_model_arguments(command, arguments.source);
   add_output_arguments(command, arguments.destination, false);
   command.option("--mesh", "MESH", options.mesh, "The devices' grid: data=2,model=4, or 4");
-  command.flag("--auto", options.auto_plan, "Searches for the layouts that are not given");
+  command.flag("--auto", options.auto_plan, "Search for the layouts that are not given");
   command.option("--memory", "SIZE", options.memory, "The most that a device may hold: 16GiB");
   command.option("--save-layouts", "FILE", options.save_layouts,
-                 "Writes the plan as a file for --layouts");
+                 "Write the plan as a file for --layouts");
   command.repeated("--layout", "PATTERN=SPEC", options.layouts,
                    "How to split inputs, variables or tensors: 'l*_w1=_,model'");
   command.option("--layouts", "FILE", options.layouts_file,
                  "A file of such layouts, one to a line");
   command.flag("--shard-update", options.shard_update,
-               "Splits optimizer slots and the update along the batch's axis");
+               "Split optimizer slots and the update along the batch's axis");
   command.flag("--shard-weights", options.shard_weights,
-               "Splits the weights too, and gathers each where it is used");
+               "Split the weights too, and gather each where it is used");
   command.repeated("--report", "FILE", options.reports,
-                   "Shows the plan in an .html page, or gives it to programs as .json");
+                   "Show the plan in an .html page, or give it to programs as .json");
   command.flag("--dry-run", options.dry_run,
-               "Plans, but writes no model; needs no -o and no weights");
+               "Plan, but write no model; needs no -o and no weights");
   command.option("--devices", "cpu|gpu|LIST", options.devices,
                  "The mesh's devices, in row-major order");
   command.option("--cluster", "FILE", options.cluster_file,
-                 "Spreads the mesh over the workers of a file in TF_CONFIG's form");
+                 "Spread the mesh over the workers of a file in TF_CONFIG's form");
   command.option("--collectives", "dataflow|nccl", options.collectives,
                  "How devices exchange tensors; nccl uses TensorFlow's collective ops");
   command.option("--hardware", "NAME|FILE", options.hardware,
-                 "Estimates time and memory for cpu, t4, l4, v100, a100, h100, h200 or a file");
-  command.flag("--xla", options.xla, "Marks each device's work for XLA");
+                 "Estimate time and memory for cpu, t4, l4, v100, a100, h100, h200 or a file");
+  command.flag("--xla", options.xla, "Mark each device's work for XLA");
   command.flag("--admin-signatures", options.admin_signatures,
-               "Adds signatures that save and free the variables, for any caller");
+               "Add signatures that save and free the variables, for any caller");
   command.repeated("--signature", "KEY", entries.signatures, "A signature to keep; by default all");
   add_entry_arguments(command, entries.feeds, entries.fetches, entries.targets);
   command.option("--function", "NAME", entries.function,
                  "A saved function to make the signature from");
   command.repeated("--input-shape", "KEY=SIZES", entries.input_shapes,
-                   "Pins an input's shape: x=8,224,224,3");
+                   "Pin an input's shape: x=8,224,224,3");
   command.option("--batch", "N", entries.batch,
                  "The size to plan for where the inputs leave one open (default: 64)");
   command.repeated("--print", "PATTERN", options.prints,
-                   "Makes the output print a tensor's shards as it runs");
+                   "Make the output print a tensor's shards as it runs");
   add_instrumentation_arguments(command, options.instrumentation);
   add_json_argument(command, arguments.json);
   command.examples(R"(
