@@ -3,14 +3,15 @@
 import argparse
 import os
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from graphshard.worker import WorkerError, read_cluster
+from graphshard.cluster import read_cluster
+from graphshard.console import complain, import_tensorflow, new_parser
+from graphshard.errors import Error
 
 Tensor = Any
 Figures = dict[str, float]
@@ -23,17 +24,9 @@ EXAMPLES = """Examples:
 """
 
 
-class CalibrationError(Exception):
-    pass
-
-
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="graphshard calibrate",
-        description="Measure devices and their links in TensorFlow, for `shard --hardware FILE`.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    description = "Measure devices and their links in TensorFlow, for `shard --hardware FILE`."
+    parser = new_parser("calibrate", description, EXAMPLES)
     add = parser.add_argument
     add("-o", "--output", metavar="FILE", type=Path, required=True, help="the file to write")
     add("--force", action="store_true", help="replace FILE if it exists")
@@ -44,11 +37,11 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
 
 def check_output(path: Path, force: bool) -> None:
     if path.is_dir():
-        raise CalibrationError(f"{path} is a folder")
+        raise Error(f"{path} is a folder")
     if os.path.lexists(path) and not force:
-        raise CalibrationError(f"{path} exists; pass --force to replace it")
+        raise Error(f"{path} exists; pass --force to replace it")
     if not path.absolute().parent.is_dir():
-        raise CalibrationError(f"cannot write {path}: there is no folder {path.parent}")
+        raise Error(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -58,7 +51,7 @@ def write_whole(path: Path, text: str) -> None:
             staged.write_text(text)
             staged.replace(path)
     except OSError as error:
-        raise CalibrationError(f"cannot write {path}: {error.strerror}") from error
+        raise Error(f"cannot write {path}: {error.strerror}") from error
 
 
 def reachable_tasks(cluster: str) -> dict[str, str]:
@@ -70,30 +63,17 @@ def reachable_tasks(cluster: str) -> dict[str, str]:
         for number, address in sorted(jobs.get(job, {}).items())
     }
     if not tasks:
-        raise CalibrationError(f"{cluster} names no chief or worker")
+        raise Error(f"{cluster} names no chief or worker")
     # TensorFlow would wait for a missing worker for ever.
     for task, address in tasks.items():
         host, _, port = address.rpartition(":")
         try:
             socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
         except (OSError, OverflowError) as error:
-            raise CalibrationError(
+            raise Error(
                 f"cannot reach {task} at {address} ({error}); start it with `graphshard worker`"
             ) from error
     return tasks
-
-
-def import_tensorflow() -> Any:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    os.environ.setdefault("NO_GCE_CHECK", "true")
-    try:
-        import tensorflow as tf
-    except ImportError as error:
-        raise CalibrationError(
-            f"calibrate needs TensorFlow, which {sys.executable} cannot import ({error}); "
-            "install it there, or set GRAPHSHARD_PYTHON to a Python that has it"
-        ) from error
-    return tf
 
 
 class Bench:
@@ -116,7 +96,7 @@ class Bench:
                 d for d in session.list_devices() if d.name.startswith(f"{task}/device:{kind}")
             ]
         if not found:
-            raise CalibrationError(f"TensorFlow finds no {kind} on {task}")
+            raise Error(f"TensorFlow finds no {kind} on {task}")
         return found
 
     def seconds(self, device: str, build: Callable[[], list[Tensor]]) -> float:
@@ -240,12 +220,12 @@ def calibrate(options: argparse.Namespace) -> str:
     check_output(options.output, options.force)
     tasks = reachable_tasks(options.cluster) if options.cluster else {}
     target = f"grpc://{next(iter(tasks.values()))}" if tasks else ""
-    tf = import_tensorflow()
+    tf = import_tensorflow("calibrate")
     bench = Bench(tf, target, options.devices == "gpu")
     try:
         figures = measure(bench, list(tasks) or ["/job:localhost/replica:0/task:0"])
     except tf.errors.OpError as error:
-        raise CalibrationError(f"TensorFlow failed: {error.message}") from error
+        raise Error(f"TensorFlow failed: {error.message}") from error
     text = profile_text(figures, bench.is_gpu)
     check_output(options.output, options.force)
     write_whole(options.output, text)
@@ -256,8 +236,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     options = parse_arguments(arguments)
     try:
         text = calibrate(options)
-    except (CalibrationError, WorkerError) as error:
-        print(f"graphshard: {error}", file=sys.stderr)
-        return 1
+    except Error as error:
+        return complain(error)
     print(f"Wrote {options.output}:\n{text}", end="")
     return 0

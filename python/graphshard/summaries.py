@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from graphshard.verifier.cli import printable
+from graphshard.console import printable
 
 MOST_ROWS = 40
 

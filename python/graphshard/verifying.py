@@ -12,7 +12,6 @@ from graphshard.errors import UsageError, VerificationError
 from graphshard.native import Names, PathLike, Scratch, Tensors
 from graphshard.progress import Progress
 from graphshard.sharded_model import ShardedModel
-from graphshard.verifier.errors import VerifyError
 from graphshard.verifier.staging import stage_models
 
 if TYPE_CHECKING:
@@ -85,11 +84,8 @@ def verify(
             tolerance=tolerance,
             allow_unsafe_ops=allow_unsafe_ops,
         )
-        try:
-            staged = stage_models(reader, options, scratch.path)
-            report = verification.verify(*staged, options, scratch.path)
-        except VerifyError as error:
-            raise (UsageError if error.status == 2 else VerificationError)(str(error)) from error
+        staged = stage_models(reader, options, scratch.path)
+        report = verification.verify(*staged, options, scratch.path)
     if failure := report.failure():
         raise VerificationError(f"{paths[1]}: {failure}", report)
     return report

@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import json
 import os
 import platform
 import re
@@ -10,10 +9,12 @@ import signal
 import sys
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-Jobs = dict[str, dict[int, str]]
+from graphshard.cluster import Jobs, read_cluster
+from graphshard.console import at_least, complain, import_tensorflow, new_parser
+from graphshard.errors import Error
+
 WARNING = (
     "it listens on every network interface and has no authentication: "
     "whoever reaches the port can run code and read files as this user"
@@ -24,62 +25,26 @@ EXAMPLES = """Examples:
 """
 
 
-class WorkerError(Exception):
-    pass
-
-
 def job_and_index(text: str) -> tuple[str, int]:
     if not (match := re.fullmatch(r"(?:(\w+):)?(\d+)", text)):
         raise argparse.ArgumentTypeError(f"'{text}' is not of the form 1, worker:1 or chief:0")
     return match[1] or "worker", int(match[2])
 
 
-def device_count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
-    return int(text)
-
-
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="graphshard worker",
-        description=textwrap.fill(
-            f"Serve one task of a TensorFlow cluster until it is stopped; {WARNING}."
-        ),
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    description = f"Serve one task of a TensorFlow cluster until it is stopped; {WARNING}."
+    parser = new_parser("worker", textwrap.fill(description), EXAMPLES)
     add = parser.add_argument
     add("--cluster", metavar="FILE", help="a file in TF_CONFIG's form (default: $TF_CONFIG)")
     add("--task", metavar="[JOB:]N", type=job_and_index, help="default: the file's `task`")
-    add("--cpus", metavar="N", type=device_count, default=1, help="how many CPU devices to offer")
+    add(
+        "--cpus",
+        metavar="N",
+        type=at_least(int, 1),
+        default=1,
+        help="how many CPU devices to offer",
+    )
     return parser.parse_args(arguments)
-
-
-def read_cluster(path: str | None) -> tuple[Jobs, tuple[str, int] | None]:
-    """Each job's addresses by task number, and the task that the file names, if any."""
-    source = path or "$TF_CONFIG"
-    try:
-        text = Path(path).read_bytes() if path else os.environ.get("TF_CONFIG")
-        if text is None:
-            raise WorkerError("name the cluster with --cluster FILE, or set TF_CONFIG")
-        config = json.loads(text)
-    except OSError as error:
-        raise WorkerError(f"cannot read {source}: {error.strerror}") from error
-    except ValueError as error:
-        raise WorkerError(f"{source} is not JSON: {error}") from error
-    try:
-        jobs: Jobs = {}
-        for job, tasks in config.get("cluster", config).items():
-            numbered = enumerate(tasks) if isinstance(tasks, list) else tasks.items()
-            jobs[job] = {int(number): address for number, address in numbered}
-            if not all(re.fullmatch(r".+:\d+", address) for address in jobs[job].values()):
-                raise WorkerError(f'{source}: each address of "{job}" must be "host:port"')
-        task = config.get("task")
-        return jobs, (task["type"], int(task["index"])) if task else None
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        form = '{"cluster": {"worker": ["host:port", ...]}, "task": {"type": "worker", "index": 0}}'
-        raise WorkerError(f"{source} is not of the form {form}") from error
 
 
 def keep_heap_compact() -> None:
@@ -99,16 +64,8 @@ def keep_heap_compact() -> None:
 
 
 def start_server(jobs: Jobs, job: str, index: int, cpus: int) -> Any:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    os.environ.setdefault("NO_GCE_CHECK", "true")
     keep_heap_compact()
-    try:
-        import tensorflow as tf
-    except ImportError as error:
-        raise WorkerError(
-            f"a worker needs TensorFlow, which {sys.executable} cannot import ({error}); "
-            "install it there, or set GRAPHSHARD_PYTHON to a Python that has it"
-        ) from error
+    tf = import_tensorflow("worker")
     config = tf.compat.v1.ConfigProto(device_count={"CPU": cpus})
     # Without a leader, collective ops between processes never start.
     first = next((name for name in ("chief", "worker") if jobs.get(name)), job)
@@ -117,7 +74,7 @@ def start_server(jobs: Jobs, job: str, index: int, cpus: int) -> Any:
         return tf.distribute.Server(jobs, job, index, protocol="grpc", config=config)
     except tf.errors.OpError as error:
         address = jobs[job][index]
-        raise WorkerError(f"cannot serve {address}; is its port in use? {error.message}") from error
+        raise Error(f"cannot serve {address}; is its port in use? {error.message}") from error
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
@@ -127,14 +84,13 @@ def main(command: str, arguments: Sequence[str]) -> int:
     try:
         jobs, own_task = read_cluster(options.cluster)
         if not (task := options.task or own_task):
-            raise WorkerError("say which task to serve with --task")
+            raise Error("say which task to serve with --task")
         job, index = task
         if index not in jobs.get(job, {}):
-            raise WorkerError(f"the cluster has no task {job}:{index}")
+            raise Error(f"the cluster has no task {job}:{index}")
         server = start_server(jobs, job, index, options.cpus)
-    except WorkerError as error:
-        print(f"graphshard: {error}", file=sys.stderr)
-        return 1
+    except Error as error:
+        return complain(error)
     print(f"graphshard: warning: {WARNING}", file=sys.stderr)
     print(f"serving /job:{job}/task:{index} at {jobs[job][index]}", flush=True)
     server.join()

@@ -11,9 +11,9 @@ import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.saved_model import utils_impl
 
+from graphshard.cluster import read_cluster
 from graphshard.devices import local_count, process_config, require_devices
 from graphshard.runtime.base import Runtime
-from graphshard.worker import read_cluster
 
 
 def master_of(cluster_file: str) -> str:

@@ -2,30 +2,20 @@
 
 import argparse
 import contextlib
-import importlib
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from graphshard.verifier.errors import VerifyError
+from graphshard.console import at_least, complain, import_tensorflow, new_parser, printable
+from graphshard.errors import Error
 from graphshard.verifier.staging import CommandReader, stage_models
 
 EXAMPLES = """Examples:
   # Compare three training steps on drawn inputs, and then the variables.
   graphshard verify model/ sharded/ --steps 3
 """
-
-
-def at_least(kind: Callable[[str], float], least: int) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not (value := kind(text)) >= least:
-            raise argparse.ArgumentTypeError(f"{text} is not at least {least}")
-        return value
-
-    return number
 
 
 def keyed_shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -35,12 +25,7 @@ def keyed_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="graphshard verify",
-        description="Run two models in TensorFlow and compare them.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = new_parser("verify", "Run two models in TensorFlow and compare them.", EXAMPLES)
     add = parser.add_argument
 
     def repeated(name: str, value: str, text: str, kind: Callable[[str], object] = str) -> None:
@@ -80,26 +65,15 @@ def redirected(descriptor: int, to: int) -> Iterator[None]:
         os.close(saved)
 
 
-def import_tensorflow() -> None:
+def start_tensorflow_quietly() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", CUDA_VISIBLE_DEVICES="")
-    try:
-        # Its libraries log as they load and first run, whatever the level.
-        with Path(os.devnull).open("w") as nowhere, redirected(2, to=nowhere.fileno()):
-            tf = importlib.import_module("tensorflow")
-            tf.get_logger().setLevel("ERROR")
-            with tf.compat.v1.Session(graph=tf.Graph()) as session:
-                session.run(tf.no_op())
-    except ImportError as error:
-        raise VerifyError(
-            f"verify needs TensorFlow, which {sys.executable} cannot import ({error}); "
-            "install it there, or set GRAPHSHARD_PYTHON to a Python that has it"
-        ) from error
-
-
-def printable(text: str) -> str:
-    """Text from a model must not drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    # Its libraries log as they load and first run, whatever the level.
+    with Path(os.devnull).open("w") as nowhere, redirected(2, to=nowhere.fileno()):
+        tf = import_tensorflow("verify")
+        tf.get_logger().setLevel("ERROR")
+        with tf.compat.v1.Session(graph=tf.Graph()) as session:
+            session.run(tf.no_op())
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
@@ -110,16 +84,14 @@ def main(command: str, arguments: Sequence[str]) -> int:
             original, rewritten = stage_models(
                 CommandReader(command, options), options, Path(scratch)
             )
-            import_tensorflow()
+            start_tensorflow_quietly()
             from graphshard.verifier.verification import verify
 
             # What a model prints must not mix with the report.
             with redirected(1, to=2):
                 report = verify(original, rewritten, options, Path(scratch))
-    except VerifyError as error:
-        print(f"graphshard: {printable(str(error))}", file=sys.stderr)
-        return error.status
+    except Error as error:
+        return complain(error)
     print(report.to_json() if options.json else printable(report.to_text()))
-    if failure := report.failure():
-        print(f"graphshard: {printable(f'{options.out}: {failure}')}", file=sys.stderr)
-    return 1 if failure else 0
+    failure = report.failure()
+    return complain(Error(f"{options.out}: {failure}")) if failure else 0

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphshard.verifier.errors import VerifyError
+from graphshard.errors import UsageError, VerificationError
 from graphshard.verifier.examples import WORDS, draw_example, parsed_features
 from graphshard.verifier.model import Call, Model, Tensors
 
@@ -26,7 +26,7 @@ def read_arrays(path: str | Mapping[str, Any] | None) -> Tensors:
         with arrays:
             return dict(arrays)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise VerifyError(f"{path}: cannot read it as an .npz file: {error}") from error
+        raise VerificationError(f"{path}: cannot read it as an .npz file: {error}") from error
 
 
 def largest_table(model: Model) -> int:
@@ -57,7 +57,7 @@ class InputSource:
         known = names | {f"{key}/{name}" for key in keys for name in self.inputs[key]}
         if strays := sorted({*self.given, *self.shapes} - known):
             message = f"there is no input '{strays[0]}'; the inputs are {', '.join(sorted(names))}"
-            raise VerifyError(message, status=2)
+            raise UsageError(message)
 
     def calls(self) -> list[Call]:
         return [
@@ -106,7 +106,9 @@ class InputSource:
     def value(self, signature: str, name: str, step: int) -> np.ndarray[Any, Any]:
         info = self.inputs[signature][name]
         if not info.name:
-            raise VerifyError(f"the input '{name}' is sparse or ragged; --feed its components")
+            raise VerificationError(
+                f"the input '{name}' is sparse or ragged; --feed its components"
+            )
         for key in (f"{signature}/{name}", name):
             if key in self.given:
                 return self.given[key]
@@ -148,5 +150,7 @@ class InputSource:
         elif dtype == tf.string:
             values = np.array(WORDS, object)[random.integers(0, len(WORDS), shape)]
         else:
-            raise VerifyError(f"the input '{name}' is of type {dtype.name}, which cannot be drawn")
+            raise VerificationError(
+                f"the input '{name}' is of type {dtype.name}, which cannot be drawn"
+            )
         return np.asarray(values, dtype.as_numpy_dtype)

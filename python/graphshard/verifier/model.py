@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
+from graphshard.errors import VerificationError
 from graphshard.verifier import audit
-from graphshard.verifier.errors import VerifyError
 from graphshard.verifier.staging import StagedModel
 
 Tensors = dict[str, np.ndarray[Any, Any]]
@@ -34,7 +34,7 @@ class Outcome:
     checkpoint: Path | None  # Written after the last call.
 
 
-class CallError(VerifyError):
+class CallError(VerificationError):
     """The model loaded, but refused a call's inputs."""
 
 
@@ -80,10 +80,12 @@ class Model:
         self.meta = saved.meta_graphs[0]
         self.devices, self.moved = move_to_local_cpus(self.meta.graph_def)
         if self.devices > MOST_DEVICES:
-            raise VerifyError(f"{self.name}: it names {self.devices} devices, too many to imitate")
+            raise VerificationError(
+                f"{self.name}: it names {self.devices} devices, too many to imitate"
+            )
         restores = self.meta.saver_def.restore_op_name or "variables" in self.meta.collection_def
         if restores and not any((self.folder / "variables").iterdir()):
-            raise VerifyError(f"{self.name}: its variables have no values; give --checkpoint")
+            raise VerificationError(f"{self.name}: its variables have no values; give --checkpoint")
         file.write_bytes(saved.SerializeToString())
         self.signatures = {
             key: signature
@@ -139,7 +141,7 @@ class Model:
                 session.run(saver.save_tensor_name, {saver.filename_tensor_name: str(checkpoint)})
             except (tf.errors.OpError, ValueError, KeyError, TypeError, RuntimeError) as error:
                 message = f"{self.name}: TensorFlow cannot load or save it: {cause_of(error)}"
-                raise VerifyError(message) from error
+                raise VerificationError(message) from error
         return Outcome(outputs, checkpoint)
 
     def call(self, session: Any, call: Call) -> Tensors:

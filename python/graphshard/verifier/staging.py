@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 from typing import Any, Protocol
 
-from graphshard.verifier.errors import VerifyError
+from graphshard.errors import ModelError, UsageError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class CommandReader:
         done = subprocess.run(words, capture_output=True, text=True, errors="replace")
         if done.returncode != 0:
             message = done.stderr.strip().removeprefix("graphshard: ")
-            raise VerifyError(message, 2 if done.returncode == 2 else 1)
+            raise (UsageError if done.returncode == 2 else ModelError)(message)
         return done.stdout
 
     def inspect(self, path: str) -> Any:

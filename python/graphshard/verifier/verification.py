@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graphshard.errors import VerificationError
 from graphshard.verifier import audit
-from graphshard.verifier.errors import VerifyError
 from graphshard.verifier.inputs import InputSource
 from graphshard.verifier.model import Call, CallError, Model, Outcome, as_array
 from graphshard.verifier.report import Comparison, Report, compare
@@ -46,22 +46,24 @@ def choose_signatures(original: Model, rewritten: Model, asked: list[str]) -> li
     ]
     for model in (original, rewritten):
         if not model.signatures:
-            raise VerifyError(
+            raise VerificationError(
                 f"{model.name}: it has no signature; give --feed and --fetch, or --function"
             )
         if missing := [key for key in keys if key not in model.signatures]:
             offered = ", ".join(model.signatures)
-            raise VerifyError(f"{model.name}: it has no signature '{missing[0]}', only {offered}")
+            raise VerificationError(
+                f"{model.name}: it has no signature '{missing[0]}', only {offered}"
+            )
     for key in keys:
         want, got = (sorted(model.signatures[key].inputs) for model in (original, rewritten))
         if want != got:
-            raise VerifyError(f"{rewritten.name}: '{key}' has the inputs {got}, not {want}")
+            raise VerificationError(f"{rewritten.name}: '{key}' has the inputs {got}, not {want}")
     return keys
 
 
 def refuse_unsafe(model: Model, keys: list[str]) -> None:
     if effects := model.unsafe_effects(keys):
-        raise VerifyError(
+        raise VerificationError(
             f"{model.name}: {effects[0]}; if you trust the model, give --allow-unsafe-ops"
         )
 
@@ -75,7 +77,7 @@ def run_original(model: Model, source: InputSource, checkpoint: Path) -> tuple[l
         except CallError as error:
             if not source.relax(str(error)):
                 advice = "Give inputs that it takes with --inputs or --input-shape."
-                raise VerifyError(f"{error}\n{advice}") from error
+                raise VerificationError(f"{error}\n{advice}") from error
 
 
 def compare_all(
