@@ -84,10 +84,8 @@ def run_passes(
         instrumentation=native.instrumentation_of(time_passes, dump_dir, verify_each),
         **native.entry_fields(feeds, fetches, targets),
     )
-    source, destination = (
-        native.source_of(model, checkpoint, tags),
-        native.destination_of(output, force),
-    )
+    source = native.source_of(model, checkpoint, tags)
+    destination = native.destination_of(output, force)
     with Progress("read") as progress:
         return Summary(_core.opt(source, destination, options, progress).to_json())
 

@@ -3,7 +3,6 @@
 import sys
 import threading
 import time
-from types import TracebackType
 
 QUIET_SECONDS = 0.5
 REFRESH_SECONDS = 0.1
@@ -26,12 +25,7 @@ class Progress:
             self._thread.start()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *raised: object) -> None:
         self._done.set()
         if self._thread.is_alive():
             self._thread.join()

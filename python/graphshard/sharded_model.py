@@ -173,8 +173,7 @@ class ShardedModel:
 
     @functools.cached_property
     def _keys(self) -> list[str]:
-        keys = [signature["key"] for signature in self._found.signatures]
-        return [key for key in keys if not key.startswith("__saved_model_")]
+        return [signature["key"] for signature in self._found.signatures]
 
     def _call(self, key: str, /, *args: Any, **kwargs: Any) -> Any:
         running = self._running or self._start()

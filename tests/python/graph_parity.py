@@ -5,6 +5,8 @@ import hashlib
 
 from tensorflow.python.framework import op_def_registry
 
+from graphshard.devices import all_nodes
+
 # These depend on how good a shape inference is.
 IGNORED = {"_xla_inferred_shapes", "_output_shapes", "shape_inference_graph"}
 # These hold generated names: they must be present, with as many entries, in any spelling.
@@ -48,7 +50,7 @@ class Colours:
         self.ignored = IGNORED | ignored
         self.functions = {}
         self.ends = collections.defaultdict(set)
-        for node in [*graph.node, *(n for f in self.library.values() for n in f.node_def)]:
+        for node in all_nodes(graph):
             if "key" in node.attr:
                 self.ends[channel(node)].add(node.op)
         self.nodes = self.refine(graph.node, {}, kept_names)

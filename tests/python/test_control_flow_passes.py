@@ -5,6 +5,8 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.ops import control_flow_ops
 
+from graphshard.devices import all_nodes
+
 v1 = tf.compat.v1
 V1_FLOW = {"Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond", "_SwitchN"}
 V1_FLOW |= {"ControlTrigger"} | {f"Ref{op}" for op in V1_FLOW}
@@ -281,10 +283,6 @@ def build_graph(build, v2=False):
     finally:
         (v1.enable_control_flow_v2 if was_v2 else v1.disable_control_flow_v2)()
     return graph.as_graph_def(), results
-
-
-def all_nodes(graph):
-    return [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
 
 
 def ops_of(graph):

@@ -17,6 +17,8 @@ import pytest
 import tensorflow as tf
 from graph_parity import difference
 
+from graphshard.devices import all_nodes
+
 GraphDef = tf.compat.v1.GraphDef
 TO_TRANSFERS = "encapsulate,build-replicate-ops,extract-outside-compilation"
 
@@ -45,10 +47,6 @@ def opt(graphshard, tmp_path):
         return done.stderr if status else GraphDef.FromString(out.read_bytes())
 
     return run
-
-
-def all_nodes(graph):
-    return [*graph.node, *(n for f in graph.library.function for n in f.node_def)]
 
 
 def generated_names(graph):

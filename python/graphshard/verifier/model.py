@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
+from graphshard.devices import all_nodes
 from graphshard.errors import VerificationError
 from graphshard.verifier import audit
 from graphshard.verifier.staging import StagedModel
@@ -54,7 +55,7 @@ def move_to_local_cpus(graph: Any) -> tuple[int, bool]:
 
     Returns the number of CPUs that the graph then needs, and whether any device moved.
     """
-    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    nodes = all_nodes(graph)
     matches = {device: LOCAL_CPU.fullmatch(device) for device in {node.device for node in nodes}}
     count = max((int(m[1]) + 1 for m in matches.values() if m and m[1]), default=0)
     others = sorted(device for device, match in matches.items() if not match)

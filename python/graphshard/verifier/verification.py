@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphshard.errors import VerificationError
+from graphshard.runtime.checkpoints import OBJECT_GRAPH_KEY
 from graphshard.verifier import audit
 from graphshard.verifier.inputs import InputSource
 from graphshard.verifier.model import Call, CallError, Model, Outcome, as_array
@@ -28,7 +29,7 @@ class Checkpoint(Mapping[str, Array]):
         self.reader: Any = tf.train.load_checkpoint(str(prefix)) if prefix else None
         types = self.reader.get_variable_to_dtype_map() if self.reader else {}
         self.names = {name for name, dtype in types.items() if dtype != tf.variant}
-        self.names.discard("_CHECKPOINTABLE_OBJECT_GRAPH")
+        self.names.discard(OBJECT_GRAPH_KEY)
 
     def __getitem__(self, name: str) -> Array:
         return as_array(self.reader.get_tensor(name))
@@ -125,27 +126,23 @@ def verify(
     got = rewritten.run(calls, scratch / "got", soft_placement=False)
 
     report = Report(keys, options.steps, rewritten.devices)
-    report.unseeded_ops = sorted(set(audit.unseeded_random_ops(original.nodes_run_by(keys))))
-    again = (
-        original.run(calls, scratch / "again", soft_placement=True) if report.unseeded_ops else None
-    )
+    nodes = original.nodes_run_by(keys)
+    report.unseeded_ops = sorted(set(audit.unseeded_random_ops(nodes)))
+    again = None
+    if report.unseeded_ops:
+        again = original.run(calls, scratch / "again", soft_placement=True)
     report.notes += source.notes()
-    if not options.signature and (
-        absent := [key for key in original.signatures if key not in keys]
-    ):
+    absent = [key for key in original.signatures if key not in keys]
+    if absent and not options.signature:
         report.notes.append(f"only the original has the signature(s) {', '.join(absent)}")
     for i, call in enumerate(calls):
         label = f"step {call.step}, signature '{call.signature}', output"
         repeated = again.outputs[i] if again else None
         compare_all(report, label, want.outputs[i], got.outputs[i], repeated, options.tolerance)
-    if not want.checkpoint and any("Var" in node.op for node in original.nodes_run_by(keys)):
-        report.notes.append("the original has no saver, so its variables were not compared")
     if want.checkpoint:
-        saved, repeated_saved = (
-            Checkpoint(want.checkpoint),
-            Checkpoint(again.checkpoint) if again else None,
-        )
-        compare_all(
-            report, "variable", saved, Checkpoint(got.checkpoint), repeated_saved, options.tolerance
-        )
+        wanted, found = Checkpoint(want.checkpoint), Checkpoint(got.checkpoint)
+        saved_again = Checkpoint(again.checkpoint) if again else None
+        compare_all(report, "variable", wanted, found, saved_again, options.tolerance)
+    elif any("Var" in node.op for node in nodes):
+        report.notes.append("the original has no saver, so its variables were not compared")
     return report
