@@ -155,7 +155,7 @@ def names_in(source: _core.ModelSource, origin: Origin, layouts: Any, mesh: Mesh
         return ModelNames({}, {})
     found = native.inspection_of(source)
     shapes = {x["key"]: x["shape"] for signature in found.signatures for x in signature["inputs"]}
-    inputs = {key: shape.startswith("[") and shape != "[]" for key, shape in shapes.items()}
+    inputs = {key: shape not in ("[]", "[*]") for key, shape in shapes.items()}
     if origin.export:
         return ModelNames(inputs, origin.export.state.variable_names)
     return ModelNames(inputs, {variable["name"]: variable["name"] for variable in found.variables})

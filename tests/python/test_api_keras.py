@@ -111,6 +111,13 @@ def test_a_layout_map_gives_the_mesh_and_the_layouts():
     assert_close(sharded(x), model(x))
 
 
+def test_a_batch_axis_leaves_an_input_of_unknown_rank_whole():
+    mesh = dtensor.create_mesh([("batch", 2)], devices=["CPU:0", "CPU:1"])
+    x, scale = draw(6, 4), draw(4)
+    sharded = gs.shard(lambda x, scale: x * scale, (x, tf.TensorSpec(None)), mesh=mesh)
+    assert_close(sharded(x, scale), x * scale)
+
+
 @pytest.mark.parametrize("form", [lambda x: x, lambda x: x.to_string()], ids=["objects", "strings"])
 def test_dtensor_meshes_and_layouts(form):
     mesh = dtensor.create_mesh([("data", 2), ("model", 4)], device_type="CPU")
