@@ -53,7 +53,9 @@ def lower(
         path = Path(output or scratch.path / "lowered")
         summary = _core.lower(source, native.destination_of(path, force), options, progress)
     plan = Summary(summary.to_json(), summary.to_text())
-    return ShardedModel(path.absolute(), plan, Origin(Path(model).absolute()), scratch)
+    # The output keeps the other meta graphs, as they were.
+    origin = Origin(Path(model).absolute())
+    return ShardedModel(path.absolute(), plan, origin, scratch, tags=source.tags)
 
 
 def run_passes(

@@ -69,9 +69,10 @@ class ShardedModel:
         origin: Origin | None = None,
         scratch: Scratch | None = None,
         cluster_file: str = "",
+        tags: Names = (),
     ) -> None:
         self._path, self._plan, self.origin = path, plan, origin
-        self._scratch, self._cluster_file = scratch, cluster_file
+        self._scratch, self._cluster_file, self._tags = scratch, cluster_file, tags
         self._identity = identity_of(path)
         self._running: Running | None = None
         self._is_closed = False
@@ -169,7 +170,7 @@ class ShardedModel:
 
     @functools.cached_property
     def _found(self) -> Summary:
-        return inspection_of(source_of(self.path))
+        return inspection_of(source_of(self.path, tags=self._tags))
 
     @functools.cached_property
     def _keys(self) -> list[str]:

@@ -121,6 +121,32 @@ def test_a_graph_def_with_named_ends(tmp_path):
     assert gs.verify(model).outputs.compared == 3
 
 
+def test_lower_calls_and_loads_the_meta_graph_that_it_lowered(tmp_path):
+    v1 = tf.compat.v1
+    builder = v1.saved_model.Builder(str(tmp_path / "model"))
+    for tags in (["serve"], ["serve", "tpu"]):
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder(tf.float32, [])
+            (y,) = v1.tpu.rewrite(lambda x: 2 * x, [x]) if "tpu" in tags else [-x]
+            ends = {"serving_default": v1.saved_model.predict_signature_def({"x": x}, {"y": y})}
+            if "tpu" in tags:
+                builder.add_meta_graph(tags, ends)
+            else:
+                builder.add_meta_graph_and_variables(session, tags, ends)
+    builder.save()
+    with gs.lower(tmp_path / "model", tags="serve,tpu") as lowered:
+        assert lowered(3.0)["y"] == 6
+        exec(lowered.plan.loading_code, names := {})
+        assert names["call"](x=tf.constant(3.0))["y"] == 6
+
+
+def test_the_code_that_loads_calls_one_of_the_models_own_signatures(saved):
+    with gs.shard(saved, mesh=1, signatures="train", admin_signatures=True) as sharded:
+        assert 'signatures["train"]' in sharded.plan.loading_code
+    with pytest.raises(gs.ModelError, match="there is no signature"):
+        gs.shard(saved, mesh=1, signatures="__saved_model_init_op")
+
+
 def test_errors_have_types(saved, tmp_path):
     with pytest.raises(gs.ModelError, match="no such file"):
         gs.shard(tmp_path / "absent", mesh=2)
