@@ -78,9 +78,9 @@ void PlanDrafts::give_variables(Plan& plan, const Decided& decided, uint32_t sto
       sharding = std::max(sharding, sharding_that_splits(variable));
     }
     const Layout used = only_along(stored, ~stored_axes);
-    // A weight that is given whole is never spread.
+    // A variable that is given whole is never spread, not even by the user's flag.
     if (!used.is_whole() ||
-        (stored_axes == 0 && fixed_.spread.sharding != StateSharding::kWeights &&
+        (stored_axes == 0 && fixed_.spread.sharding < sharding_that_splits(variable) &&
          !full_.decisions[d].sizes.empty()))
       plan.given.variables.push_back({variable, used, kFromSearch});
   }

@@ -157,6 +157,17 @@ def test_given_layouts_are_kept_even_where_memory_is_short(plan, small):
         assert layouts_of(found).items() >= {"w0": "_", "w1": "b", "m1": "_,b"}.items()
 
 
+def test_shard_update_splits_a_table_that_the_search_would_leave_whole(plan, tmp_path):
+    (tmp_path / "model.gs").write_text("""
+        ids = Placeholder dtype=int32 shape=shape[4096]
+        table = VarHandleOp dtype=float32 shape=shape[16,256] shared_name="table"
+        rows = ResourceGather(table, ids) dtype=float32
+        y = MatMul(rows, rows) transpose_a=true""")
+    model = [tmp_path / "model.gs", "--feed", "ids", "--fetch", "y", "--mesh", "4", "--auto"]
+    assert layouts_of(plan(*model))["table"] == "_"
+    assert layouts_of(plan(*model, "--shard-update"))["table"] != "_"
+
+
 def test_where_nothing_fits_the_error_gives_what_would(graphshard, plan, shapes, tmp_path):
     command = [*shapes["wide"], "--mesh", "4", "--auto"]
     outputs = ["-o", tmp_path / "out.pb", "--save-layouts", tmp_path / "plan"]
