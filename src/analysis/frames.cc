@@ -77,8 +77,12 @@ FlowOp flow_op(const Node& node) {
 }
 
 Value skip_identities(Value value) {
-  while (value.node->is("Identity") || value.node->is("RefIdentity")) value = value.node->input(0);
-  return value;
+  // Only a cycle is longer than its graph.
+  for (size_t steps = value.node->graph().size(); steps > 0; --steps) {
+    if (!value.node->is("Identity") && !value.node->is("RefIdentity")) return value;
+    value = value.node->input(0);
+  }
+  fail_at(*value.node, "it is part of a cycle");
 }
 
 LoopFrames::LoopFrames(const Graph& graph) : frame_by_id_(graph.id_limit()) {

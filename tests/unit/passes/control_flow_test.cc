@@ -200,5 +200,17 @@ TEST(LowerControlFlow, LeavesWhatATpuCompilesAndRefusesRecursion) {
                "it is recursive"));
 }
 
+TEST(LowerControlFlow, RefusesACycleOfIdentities) {
+  const auto module = parse_graph(R"(
+    v = Placeholder dtype=resource
+    loop = While(v) cond=@round body=@round
+    function round(v: resource) {
+      a = Identity(b) T=resource
+      b = Identity(a) T=resource
+      return result: resource = a
+    })");
+  EXPECT_TRUE(contains(error_of([&] { lower_control_flow(*module, {}); }), "cycle"));
+}
+
 }  // namespace
 }  // namespace graphshard
