@@ -29,7 +29,7 @@ bool forwards_reference(const Node& node) {
 Value name_resource_again(const Node& user, Value reference) {
   Node* owner = reference.node;
   while (forwards_reference(*owner) && !owner->is("RefMerge")) owner = owner->input(0).node;
-  if (is_reference_variable(*owner) || owner->num_inputs() > 0 ||
+  if (is_reference_variable(*owner) || owner->num_inputs() > 0 || owner->signature() == nullptr ||
       owner->signature()->find_attr("shared_name") == nullptr) {
     fail_at(user, "it needs the reference from '{}', which cannot pass into a loop or a branch",
             owner->name());

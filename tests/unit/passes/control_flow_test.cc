@@ -135,6 +135,16 @@ TEST(Functionalize, ControlResultInABranchWithoutMergeStillRuns) {
   EXPECT_THAT(function_in_attr(cond, "else_branch").control_results(), IsEmpty());
 }
 
+TEST(Functionalize, RefusesTheReferenceOfAnUnknownOp) {
+  const auto module = parse_graph(R"(
+    queue = MyQueue
+    p = Placeholder dtype=bool
+    fork = RefSwitch(queue, p) T=string
+    close = QueueClose(fork:1))");
+  EXPECT_TRUE(contains(error_of([&] { functionalize(module->graph()); }),
+                       "it needs the reference from 'queue'"));
+}
+
 TEST(ResourceVariables, ReadsWaitOnlyIfTheVariableIsWritten) {
   const auto module = after_pass(use_resource_variables, R"(
     function f(x: float32) {
