@@ -15,9 +15,10 @@ namespace {
 
 constexpr int64_t kFewestSplitElements = 64;
 
+// A custom optimizer's op may need whole tensors, as for a norm.
 bool is_dense_write(const Node& node) {
   return (node.op().starts_with("Assign") || node.op().starts_with("ResourceApply")) &&
-         written_type(node) != DataType::kInvalid;
+         find_tensorflow_op(node.op()) != nullptr && written_type(node) != DataType::kInvalid;
 }
 
 bool goes_element_by_element(const Node& node) {
