@@ -192,7 +192,6 @@ void ClusterBody::prepare(Function& region, int place) {
     shorten_handle_edges(*node);
     if (is_region_owner(*node)) adopt_regions(*node);
   }
-  drop_forwarded_handles(graph);
   regions_.push_back(&region);
 }
 
@@ -223,10 +222,14 @@ void ClusterBody::adopt_regions(Node& owner) {
   set_owned_regions(owner, regions);
   // Unless TensorFlow lowers it, all of its variables must be on its own device.
   owner.set_attr("_lower_using_switch_merge", attr::boolean(true));
+}
+
+void ClusterBody::note_operands(const Node& owner) {
+  const std::vector<Function*> regions = owned_regions(owner);
   const int first = first_region_input(owner);
   for (int i = first; i < owner.num_inputs(); ++i) {
-    if (is_loop && !handed_through(owner, i)) continue;
-    for (Function* region : regions) operands_[region->args()[i - first]] = owner.input(i);
+    const Value kept = owner.is("While") ? handed_through(owner, i) : owner.input(i);
+    for (Function* region : regions) operands_[region->args()[i - first]] = kept;
   }
 }
 
@@ -234,7 +237,7 @@ Value ClusterBody::source_of(Value value) const {
   while (true) {
     value = forwarded_source(value);
     const auto operand = operands_.find(value.node);
-    if (operand == operands_.end()) return value;
+    if (operand == operands_.end() || !operand->second) return value;
     value = operand->second;
   }
 }
@@ -259,6 +262,12 @@ void ClusterBody::tidy_region(Function& region) {
 }
 
 void ClusterBody::tidy() {
+  for (Function* region : regions_) {
+    drop_forwarded_handles(region->body());
+    for (const Node* node : region->body().nodes()) {
+      if (is_region_owner(*node)) note_operands(*node);
+    }
+  }
   for (Function* region : regions_) tidy_region(*region);
   // Some regions went with their owners.
   Function* const outermost = regions_.back();

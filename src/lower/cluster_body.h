@@ -33,7 +33,7 @@ class ClusterBody {
   // Each comes after those inside it.
   const std::vector<Function*>& regions() const { return regions_; }
 
-  // What a value is another name for, in its own region or one around it.
+  // What a value is another name for, in its own region or one around it, as of the last `tidy`.
   Value source_of(Value value) const;
   // Says that an argument of the root has the value of a Const outside.
   void bind_constant(const Node& arg, Value constant) { operands_[&arg] = constant; }
@@ -45,12 +45,13 @@ class ClusterBody {
   void prepare(Function& region, int place);
   void place_nodes(Function& region, int place) const;
   void adopt_regions(Node& owner);
+  void note_operands(const Node& owner);
   void tidy_region(Function& region);
   bool has_effect(const Node& node) const;
 
   int cores_;
   std::vector<Function*> regions_;
-  // For the arguments of regions that keep their value: the owner's operand.
+  // For the arguments of regions: the owner's operand, or null where a loop changes it.
   absl::flat_hash_map<const Node*, Value> operands_;
 };
 
