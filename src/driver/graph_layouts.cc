@@ -5,6 +5,7 @@
 
 #include "ir/diagnostics.h"
 #include "lower/rewiring.h"
+#include "lower/sources.h"
 #include "support/text.h"
 #include "support/wire.h"
 

@@ -1,11 +1,10 @@
-#include "graphshard/inspect.h"
-
 #include <algorithm>
 #include <limits>
 #include <map>
 #include <set>
 
 #include "driver/guard.h"
+#include "graphshard/inspect.h"
 #include "io/meta_graph.h"
 #include "io/model_reader.h"
 #include "io/object_graph.h"

@@ -1,5 +1,3 @@
-#include "graphshard/shard.h"
-
 #include <cctype>
 #include <system_error>
 #include <thread>
@@ -12,11 +10,12 @@
 #include "driver/planning.h"
 #include "driver/side_files.h"
 #include "driver/user_layouts.h"
+#include "graphshard/shard.h"
 #include "io/model_reader.h"
 #include "io/model_writer.h"
 #include "ir/call_graph.h"
 #include "ir/traversal.h"
-#include "lower/system_ops.h"
+#include "lower/refusals.h"
 #include "ops/typical_size.h"
 #include "passes/pass_manager.h"
 #include "passes/reference_variables.h"

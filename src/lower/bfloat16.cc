@@ -11,7 +11,7 @@
 #include "lower/cluster_body.h"
 #include "lower/replica_exchanges.h"
 #include "lower/rewiring.h"
-#include "ops/kernels.h"
+#include "lower/tpu_devices.h"
 #include "passes/rewriting.h"
 
 namespace graphshard {
@@ -113,10 +113,6 @@ class Widener {
   absl::flat_hash_map<Value, Value> wide_;
 };
 
-bool has_some_kernel(const Node& node, bool has_gpus) {
-  return has_kernel(node, "CPU") || (has_gpus && has_kernel(node, "GPU"));
-}
-
 }  // namespace
 
 void widen_all_bfloat16(Graph& graph, bool is_private) {
@@ -133,12 +129,11 @@ void widen_all_bfloat16(Graph& graph, bool is_private) {
   }
 }
 
-int widen_where_no_kernel(Graph& graph, bool has_gpus) {
+int widen_where_no_kernel(Graph& graph, const Target& target) {
   Widener widener(false);
   int count = 0;
   for (Node* node : graph.nodes()) {
-    if (!uses_bfloat16(*node) || has_some_kernel(*node, has_gpus) || !is_arithmetic(*node))
-      continue;
+    if (!uses_bfloat16(*node) || can_run(*node, target) || !is_arithmetic(*node)) continue;
     widener.widen(*node);
     ++count;
   }

@@ -2,6 +2,7 @@
 // interfaces of the model's functions keep their types, so checkpoints and callers are unaffected.
 #pragma once
 
+#include "emit/target.h"
 #include "ir/graph.h"
 
 namespace graphshard {
@@ -12,6 +13,6 @@ void widen_all_bfloat16(Graph& graph, bool is_private);
 
 // Widens the nodes that have a kernel for float32 alone, and rounds their results as before.
 // Returns how many there were.
-int widen_where_no_kernel(Graph& graph, bool has_gpus);
+int widen_where_no_kernel(Graph& graph, const Target& target);
 
 }  // namespace graphshard

@@ -9,13 +9,17 @@
 #include "ir/diagnostics.h"
 #include "ir/traversal.h"
 #include "ir/verifier.h"
+#include "lower/order_effects.h"
 #include "lower/replica_exchanges.h"
 #include "lower/rewiring.h"
+#include "lower/sources.h"
 #include "lower/tiling.h"
 #include "lower/tpu_devices.h"
 #include "passes/control_flow/outlining.h"
+#include "passes/functional_ops.h"
 #include "passes/functionalize.h"
 #include "passes/inline.h"
+#include "passes/node_lists.h"
 #include "tpu/marks.h"
 
 namespace graphshard {
@@ -39,11 +43,9 @@ void inline_all_calls(Graph& graph) {
 // The control results go, as some may name nodes within TF1 loops. `tidy` makes new ones.
 void drop_dead_nodes(Function& region) {
   for (Node* result : region.control_results()) result->clear_controls();
-  std::vector<Node*> effects = region.body().nodes();
-  std::erase_if(effects, [](const Node* node) {
-    return !has_side_effect(*node) && functions_named_by(*node).empty();
-  });
-  prune(region.body(), std::move(effects));
+  prune(region.body(), nodes_where(region.body(), [](const Node& node) {
+          return has_side_effect(node) || !functions_named_by(node).empty();
+        }));
 }
 
 // The owner's input that one of its outputs always is; a null value if there is none.
@@ -122,35 +124,7 @@ void drop_idle_controls(Graph& graph) {
   }
 }
 
-void check_interface(const Node& owner, Function& region, size_t results) {
-  const size_t args = owner.num_inputs() - first_region_input(owner);
-  if (region.args().size() == args && region.results().size() == results) return;
-  fail_at(owner, "its function '{}' must take {} value(s) and give {}", region.name(), args,
-          results);
-}
-
 }  // namespace
-
-bool is_region_owner(const Node& node) {
-  return node.is("While") || node.is("If") || node.is("Case");
-}
-
-std::vector<Function*> owned_regions(const Node& owner) {
-  if (owner.is("Case")) return functions_in_attr(owner, "branches");
-  const bool is_loop = owner.is("While");
-  return {&function_in_attr(owner, is_loop ? "cond" : "then_branch"),
-          &function_in_attr(owner, is_loop ? "body" : "else_branch")};
-}
-
-void set_owned_regions(Node& owner, const std::vector<Function*>& regions) {
-  std::vector<FunctionRef> names;
-  names.reserve(regions.size());
-  for (const Function* region : regions) names.push_back({region->name()});
-  if (owner.is("Case")) return owner.set_attr("branches", attr::functions(names));
-  const bool is_loop = owner.is("While");
-  owner.set_attr(is_loop ? "cond" : "then_branch", attr::function(names[0]));
-  owner.set_attr(is_loop ? "body" : "else_branch", attr::function(names[1]));
-}
 
 int place_of(const Node& node) { return static_cast<int>(node.attr(kPlaceAttr).integer()); }
 
@@ -186,9 +160,7 @@ void ClusterBody::prepare(Function& region, int place) {
   place_nodes(region, place);
   for (Node* node : topological_order(graph)) {
     verify_node(*node);
-    if (node->is("StatelessWhile") || node->is("StatelessIf") || node->is("StatelessCase")) {
-      node->set_op(node->op().substr(std::string_view("Stateless").size()));
-    }
+    if (const std::string_view op = functional_op(*node); !op.empty()) node->set_op(op);
     shorten_handle_edges(*node);
     if (is_region_owner(*node)) adopt_regions(*node);
   }
@@ -209,19 +181,15 @@ void ClusterBody::place_nodes(Function& region, int place) const {
 }
 
 void ClusterBody::adopt_regions(Node& owner) {
-  const bool is_loop = owner.is("While");
+  check_regions(owner);
   std::vector<Function*> regions = owned_regions(owner);
-  if (regions.empty()) fail_at(owner, "it has no branches");
-  for (size_t i = 0; i < regions.size(); ++i) {
-    check_interface(owner, *regions[i], is_loop && i == 0 ? 1 : owner.num_outputs());
-    regions[i] =
-        owner.module().add_copy(*regions[i], fmt::format("{}_lowered", regions[i]->name()));
-    regions[i]->remove_attr("_XlaMustCompile");
-    prepare(*regions[i], place_of(owner));
+  for (Function*& region : regions) {
+    region = owner.module().add_copy(*region, fmt::format("{}_lowered", region->name()));
+    region->remove_attr("_XlaMustCompile");
+    prepare(*region, place_of(owner));
   }
   set_owned_regions(owner, regions);
-  // Unless TensorFlow lowers it, all of its variables must be on its own device.
-  owner.set_attr("_lower_using_switch_merge", attr::boolean(true));
+  allow_lowering(owner);
 }
 
 void ClusterBody::note_operands(const Node& owner) {

@@ -6,16 +6,9 @@
 
 #include <vector>
 
-#include "ir/module.h"
+#include "lower/regions.h"
 
 namespace graphshard {
-
-bool is_region_owner(const Node& node);
-// A While's condition and body, or the branches.
-std::vector<Function*> owned_regions(const Node& owner);
-void set_owned_regions(Node& owner, const std::vector<Function*>& regions);
-// The owner's input that its regions get as their first argument.
-inline int first_region_input(const Node& owner) { return owner.is("While") ? 0 : 1; }
 
 // The core that a node of a ClusterBody runs on, or `kHostPlace`.
 int place_of(const Node& node);
@@ -54,10 +47,5 @@ class ClusterBody {
   // For the arguments of regions: the owner's operand, or null where a loop changes it.
   absl::flat_hash_map<const Node*, Value> operands_;
 };
-
-// On a TPU a replica's side effects happen one after another. This orders those that the edges of
-// `region` leave open, so that all replicas settle them alike: a variable is read before it
-// changes.
-void order_effects(Function& region, const ClusterBody& body);
 
 }  // namespace graphshard

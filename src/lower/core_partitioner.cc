@@ -4,8 +4,8 @@
 
 #include "analysis/static_shapes.h"
 #include "emit/emitter.h"
-#include "ir/traversal.h"
 #include "lower/tiling.h"
+#include "passes/node_lists.h"
 #include "passes/tidy.h"
 #include "spmd/partition.h"
 #include "support/text.h"
@@ -103,11 +103,7 @@ std::vector<StaticShape> CorePartitioner::shapes_of(std::span<const Value> value
 }
 
 void CorePartitioner::add(Function& segment, std::span<const StaticShape> arg_shapes) {
-  const std::vector<Node*> nodes = segment.body().nodes();
-  if (segment.results().empty() ||
-      std::none_of(nodes.begin(), nodes.end(), [](const Node* node) { return is_tiled(*node); })) {
-    return;
-  }
+  if (segment.results().empty() || !any_node(segment.body(), is_tiled)) return;
   auto part = std::make_unique<Part>();
   part->module = segment.module().sibling();
   Function& entry = *part->module->add_copy(segment, "partitioned");
@@ -156,9 +152,7 @@ Node* CorePartitioner::emit(const Function& segment, int replica, const std::vec
   LocalProgram& local = parts_.at(&segment)->local;
   std::vector<Value> results =
       Emitter(local, target, module).emit_entry(local.entries[0], fed).results;
-  std::vector<Node*> made = top.nodes();
-  std::erase_if(made, [&](const Node* node) { return node->id() < first_id; });
-  builder.graph().take(made);
+  builder.graph().take(nodes_where(top, [&](const Node& node) { return node.id() >= first_id; }));
   for (size_t i = 0; i < inputs.size(); ++i) {
     for (const Use use : uses_of(fed[i])) use.user->set_input(use.input, inputs[i]);
     std::replace(results.begin(), results.end(), fed[i], inputs[i]);

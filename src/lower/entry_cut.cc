@@ -7,12 +7,12 @@
 
 #include "analysis/frames.h"
 #include "analysis/static_shapes.h"
-#include "ir/call_graph.h"
 #include "ir/diagnostics.h"
 #include "lower/feed_queues.h"
 #include "lower/replica_exchanges.h"
 #include "lower/rewiring.h"
 #include "lower/system_ops.h"
+#include "passes/node_lists.h"
 #include "tpu/clusters.h"
 #include "tpu/marks.h"
 #include "tpu/replicate_op.h"
@@ -20,13 +20,9 @@
 namespace graphshard {
 namespace {
 
-std::string_view cluster_name(const Node& node) { return node.attr(kClusterMark).string(); }
-
 // The ends of the infeed or the outfeed among `nodes` and the functions that they run.
 std::vector<Node*> find_ends(std::vector<Node*> nodes, std::string_view prefix) {
-  for (Function* function : reachable_functions(nodes)) {
-    for (Node* node : function->body().nodes()) nodes.push_back(node);
-  }
+  nodes = with_reachable_nodes(std::move(nodes));
   std::erase_if(nodes, [&](const Node* node) { return !node->op().starts_with(prefix); });
   return nodes;
 }
@@ -35,9 +31,9 @@ std::vector<Node*> find_ends(std::vector<Node*> nodes, std::string_view prefix) 
 // loop's edge. Only encapsulation, which drops that edge, makes such a graph valid.
 void untie_triggers_from_pivots(Graph& graph) {
   for (Node* node : graph.nodes()) {
-    if (!node->is("ControlTrigger") || cluster_name(*node).empty()) continue;
+    if (!node->is("ControlTrigger") || cluster_of(*node).empty()) continue;
     for (Node* control : std::vector(node->controls().begin(), node->controls().end())) {
-      if (cluster_name(*control).empty()) node->remove_control(control);
+      if (cluster_of(*control).empty()) node->remove_control(control);
     }
   }
 }
@@ -50,9 +46,9 @@ class EntryCutter {
   std::vector<Feed> run() {
     std::vector<Node*> inside = fetches_;
     if (Node* enqueue = bypass_outfeed()) inside.push_back(enqueue);
-    std::erase_if(inside, [](const Node* node) { return cluster_name(*node).empty(); });
+    std::erase_if(inside, [](const Node* node) { return cluster_of(*node).empty(); });
     for (const Node* node : inside) open_loops_around(*node);
-    for (const Node* node : inside) dissolve_cluster(cluster_name(*node));
+    for (const Node* node : inside) dissolve_cluster(cluster_of(*node));
     cut_feeds();
     cut_infeeds();
     check_what_is_left();
@@ -62,9 +58,14 @@ class EntryCutter {
  private:
   std::vector<Node*> needed() const { return needed_with_clusters(graph_, fetches_); }
 
-  bool is_in_loop(const Node& node) const {
+  // The innermost loop that the node's results are in.
+  const LoopFrame* loop_around(const Node& node) const {
     const LoopFrame* frame = frames_.frame_of(node);
-    if (frame != nullptr && flow_op(node) == FlowOp::kExit) frame = frame->parent;
+    return frame != nullptr && flow_op(node) == FlowOp::kExit ? frame->parent : frame;
+  }
+
+  bool is_in_loop(const Node& node) const {
+    const LoopFrame* frame = loop_around(node);
     return frame != nullptr && !opened_.contains(frame);
   }
 
@@ -87,8 +88,7 @@ class EntryCutter {
 
   // The body then runs once, on the values that enter the loop.
   void open_loops_around(const Node& node) {
-    const LoopFrame* frame = frames_.frame_of(node);
-    if (frame != nullptr && flow_op(node) == FlowOp::kExit) frame = frame->parent;
+    const LoopFrame* frame = loop_around(node);
     for (; frame != nullptr && opened_.insert(frame).second; frame = frame->parent) {
       for (const LoopVariable& variable : frame->variables) {
         become_identity(*variable.merge, {variable.enter->output()});
@@ -108,8 +108,8 @@ class EntryCutter {
 
   void dissolve_cluster(std::string_view name) {
     if (name.empty()) return;
-    std::vector<Node*> members = graph_.nodes();
-    std::erase_if(members, [&](const Node* node) { return cluster_name(*node) != name; });
+    const std::vector<Node*> members =
+        nodes_where(graph_, [&](const Node& node) { return cluster_of(node) == name; });
     for (Node* member : members) {
       remove_tpu_marks(*member);
       if (member->is("TPUReplicateMetadata")) become_identity(*member, {});
@@ -121,10 +121,7 @@ class EntryCutter {
         if (use.user->is("TPUReplicatedOutput")) after_opened_.insert(use.user);
       }
     }
-    for (Function* function : reachable_functions(members)) {
-      for (Node* node : function->body().nodes()) members.push_back(node);
-    }
-    for (Node* member : members) {
+    for (Node* member : with_reachable_nodes(members)) {
       if (is_replica_exchange(*member)) member->set_attr(kAlikeMark, attr::boolean(true));
     }
   }
@@ -198,7 +195,7 @@ class EntryCutter {
       if (is_device_end(*node)) {
         for (const Value output : unfed) inputs_.push_back({output, shape_of(output)});
       } else if (!unfed.empty()) {
-        if (!cluster_name(*node).empty())
+        if (!cluster_of(*node).empty())
           fail_at(*node, "its output {} must be fed too", unfed[0].index);
         continue;
       }
@@ -208,7 +205,7 @@ class EntryCutter {
 
   int replicas_of(const Node& member) const {
     for (const Node* node : graph_.nodes()) {
-      if (node->is("TPUReplicateMetadata") && cluster_name(*node) == cluster_name(member)) {
+      if (node->is("TPUReplicateMetadata") && cluster_of(*node) == cluster_of(member)) {
         return replica_count(*node);
       }
     }
@@ -291,7 +288,7 @@ std::vector<Feed> cut_at_entry_points(Graph& graph, const std::vector<Value>& fe
 std::vector<Node*> needed_with_clusters(const Graph& graph, std::vector<Node*> roots) {
   absl::flat_hash_map<std::string_view, std::vector<Node*>> members;
   for (Node* node : graph.nodes()) {
-    if (!cluster_name(*node).empty()) members[cluster_name(*node)].push_back(node);
+    if (!cluster_of(*node).empty()) members[cluster_of(*node)].push_back(node);
   }
   std::vector<bool> is_needed(graph.id_limit());
   while (!roots.empty()) {
@@ -301,13 +298,11 @@ std::vector<Node*> needed_with_clusters(const Graph& graph, std::vector<Node*> r
     is_needed[node.id()] = true;
     for (const Value input : node.inputs()) roots.push_back(input.node);
     roots.insert(roots.end(), node.controls().begin(), node.controls().end());
-    if (const auto cluster = members.extract(cluster_name(node))) {
+    if (const auto cluster = members.extract(cluster_of(node))) {
       roots.insert(roots.end(), cluster.mapped().begin(), cluster.mapped().end());
     }
   }
-  std::vector<Node*> needed = graph.nodes();
-  std::erase_if(needed, [&](const Node* node) { return !is_needed[node->id()]; });
-  return needed;
+  return nodes_where(graph, [&](const Node& node) -> bool { return is_needed[node.id()]; });
 }
 
 }  // namespace graphshard

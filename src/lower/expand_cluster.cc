@@ -6,19 +6,17 @@
 #include "lower/bfloat16.h"
 #include "lower/flat_shards.h"
 #include "lower/replica_emitter.h"
-#include "lower/rewiring.h"
+#include "lower/sources.h"
 #include "lower/tiling.h"
 #include "passes/inline.h"
 #include "passes/rewriting.h"
+#include "passes/variable_references.h"
 #include "tpu/inferred_shapes.h"
 #include "tpu/marks.h"
 #include "tpu/replicate_op.h"
 
 namespace graphshard {
 namespace {
-
-// The shared name for which TensorFlow makes a new variable each time, and frees it after use.
-constexpr std::string_view kAnonymousName = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
 
 bool is_partitioned(Value handle) { return handle.node->op().starts_with("TPUPartitionedInput"); }
 
@@ -237,7 +235,7 @@ class ClusterExpansion {
                                  {{"dtype", attr::type(initial.type())},
                                   {"shape", attr::shape({})},
                                   {"container", attr::string(container)},
-                                  {"shared_name", attr::string(kAnonymousName)}});
+                                  {"shared_name", attr::string(kAnonymousVariable)}});
     copies_.push_back(builder_.node("AssignVariableOp", {handle, initial}));
     changing_.insert(handle);
     return handle;
@@ -322,9 +320,7 @@ class ClusterExpansion {
       }
     }
     prune(whole_.body());
-    for (const Attr& attr : std::vector(cluster.attrs().begin(), cluster.attrs().end())) {
-      cluster.remove_attr(attr.key);
-    }
+    remove_all_attrs(cluster);
     cluster.set_op(whole_.name());
     cluster.set_inputs(inputs_);
     inline_call(cluster);

@@ -5,6 +5,8 @@
 #include "ir/device_name.h"
 #include "ir/diagnostics.h"
 #include "lower/rewiring.h"
+#include "lower/sources.h"
+#include "passes/node_lists.h"
 
 namespace graphshard {
 
@@ -19,14 +21,8 @@ bool is_host_end(const Node& node) {
 
 PhysicalCore core_of_host_end(const Node& node) {
   const DeviceName device = DeviceName::parse(node.device()).value_or(DeviceName());
-  int64_t ordinal = node.attr("device_ordinal").integer();
-  if (node.op().ends_with("V2")) {
-    const Node& given = *forwarded_source(node.input(0)).node;
-    if (!given.is("Const") || given.attr("value").tensor().shape().num_elements() != 1) {
-      fail_at(node, "its device ordinal must be a constant");
-    }
-    ordinal = given.attr("value").tensor().integers()[0];
-  }
+  int64_t ordinal = node.op().ends_with("V2") ? constant_input(node, 0, "device ordinal")
+                                              : node.attr("device_ordinal").integer();
   // Without an ordinal, the op stands on the core itself.
   if (ordinal < 0) ordinal = device.type == "TPU" ? std::max(device.id, 0) : 0;
   if (ordinal >= Mesh::kMostDevices) fail_at(node, "its device ordinal is out of range");
@@ -37,8 +33,9 @@ void become_queue_op(Node& node, PhysicalCore core, std::string_view host) {
   const bool is_tuple = node.op().find("Tuple") != std::string_view::npos;
   const std::vector<DataType> types =
       is_tuple ? node.attr("dtypes").types() : std::vector{node.attr("dtype").type()};
-  std::string name = fmt::format("graphshard_{}_task{}_core{}",
-                                 is_infeed(node) ? "infeed" : "outfeed", core.task, core.ordinal);
+  std::string name =
+      fmt::format("graphshard_{}_task{}_core{}",
+                  node.op().starts_with("Infeed") ? "infeed" : "outfeed", core.task, core.ordinal);
   for (const DataType type : types) name += "_" + type_name(type);
 
   node.remove_attr("_class");
@@ -62,16 +59,12 @@ void become_queue_op(Node& node, PhysicalCore core, std::string_view host) {
 void limit_infeed_queues(Module& module) {
   constexpr double kBytesForEachCore = 256 << 20;
   constexpr double kLeastSteps = 16;
-  std::vector<Node*> queues;
+  std::vector<Node*> queues = all_nodes(module);
+  std::erase_if(queues, [](const Node* node) {
+    return !node->is("FIFOQueueV2") ||
+           !node->attr("shared_name").string().starts_with("graphshard_infeed");
+  });
   std::map<std::string_view, double> step_bytes;
-  for (const Graph* graph : module.graphs()) {
-    for (Node* node : graph->nodes()) {
-      if (node->is("FIFOQueueV2") &&
-          node->attr("shared_name").string().starts_with("graphshard_infeed")) {
-        queues.push_back(node);
-      }
-    }
-  }
   for (const Node* queue : queues) {
     double bytes = 1;
     for (const Use use : queue->uses()) {

@@ -2,7 +2,7 @@
 // Both ends find a queue by its shared name, so no edge joins them.
 #pragma once
 
-#include "ir/builder.h"
+#include "ir/module.h"
 #include "lower/tpu_devices.h"
 
 namespace graphshard {
@@ -11,7 +11,6 @@ namespace graphshard {
 bool is_device_end(const Node& node);
 // InfeedEnqueue, OutfeedDequeue and their tuple forms.
 bool is_host_end(const Node& node);
-inline bool is_infeed(const Node& node) { return node.op().starts_with("Infeed"); }
 
 // The core that the host's end talks to.
 PhysicalCore core_of_host_end(const Node& node);

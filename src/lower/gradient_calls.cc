@@ -3,6 +3,7 @@
 #include <map>
 
 #include "lower/rewiring.h"
+#include "passes/node_lists.h"
 #include "support/wire.h"
 
 namespace graphshard {
@@ -16,14 +17,12 @@ void call_gradient_functions(Module& module) {
     gradients[bytes_field(entry, 1)] = bytes_field(entry, 2);
   }
   if (gradients.empty()) return;
-  for (const Graph* graph : module.graphs()) {
-    for (Node* node : graph->nodes()) {
-      if (!node->is("SymbolicGradient")) continue;
-      const auto gradient = gradients.find(node->attr("f").function().name);
-      if (gradient == gradients.end()) continue;
-      become(*node, "PartitionedCall", {node->inputs().begin(), node->inputs().end()},
-             {{"f", attr::function({gradient->second})}, {"Tout", attr::copy(node->attr("Tout"))}});
-    }
+  for (Node* node : all_nodes(module)) {
+    if (!node->is("SymbolicGradient")) continue;
+    const auto gradient = gradients.find(node->attr("f").function().name);
+    if (gradient == gradients.end()) continue;
+    become(*node, "PartitionedCall", {node->inputs().begin(), node->inputs().end()},
+           {{"f", attr::function({gradient->second})}, {"Tout", attr::copy(node->attr("Tout"))}});
   }
 }
 

@@ -10,15 +10,18 @@
 #include "ir/traversal.h"
 #include "lower/flat_shards.h"
 #include "lower/rewiring.h"
+#include "lower/sources.h"
+#include "passes/functional_ops.h"
+#include "passes/node_lists.h"
+#include "passes/variable_references.h"
 #include "support/wire.h"
 
 namespace graphshard {
 namespace {
 
 std::string variable_key(const Node& handle) {
-  const std::string_view shared = handle.attr("shared_name").string();
   return fmt::format("{} {} {}", handle.device(), handle.attr("container").string(),
-                     shared.empty() ? handle.name() : shared);
+                     shared_name_of(handle));
 }
 
 bool is_invariant_enter(const Node& node) {
@@ -42,8 +45,8 @@ std::vector<Use> final_uses(Value handle) {
 
 // Whether a While's body hands the value on as it is, and nothing else of the While looks at it.
 bool only_passes_through(Node& loop, int number) {
-  Function& body = function_in_attr(loop, "body");
-  return skip_identities(body.results()[number]->input(0)).node == body.args()[number] &&
+  check_regions(loop);
+  return hands_on(function_in_attr(loop, "body"), number) &&
          final_uses(function_in_attr(loop, "cond").args()[number]->output()).empty() &&
          final_uses(loop.output(number)).empty();
 }
@@ -181,9 +184,7 @@ class LoopVariables::Surroundings {
       while (own != nullptr && own != frame) own = own->parent;
       return own != frame;
     });
-    for (Function* function : reachable_functions(inside)) {
-      for (Node* node : function->body().nodes()) inside.push_back(node);
-    }
+    inside = with_reachable_nodes(std::move(inside));
     return known->second = std::any_of(inside.begin(), inside.end(), fails_by_design);
   }
 
@@ -233,11 +234,9 @@ LoopVariables::LoopVariables(Module& module, const std::vector<Function*>& entri
   for (Function* function : module.functions()) {
     for (int i = 0; i < std::ssize(function->args()); ++i) arg_numbers_[function->args()[i]] = i;
   }
-  for (const Graph* graph : module.graphs()) {
-    for (Node* node : graph->nodes()) {
-      for (const Function* function : functions_named_by(*node)) callers_[function].push_back(node);
-      if (node->is("VarHandleOp")) ++handles_by_name_[variable_key(*node)];
-    }
+  for (Node* node : all_nodes(module)) {
+    for (const Function* function : functions_named_by(*node)) callers_[function].push_back(node);
+    if (node->is("VarHandleOp")) ++handles_by_name_[variable_key(*node)];
   }
 }
 

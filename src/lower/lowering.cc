@@ -6,40 +6,25 @@
 #include <set>
 
 #include "ir/call_graph.h"
-#include "ir/device_name.h"
-#include "ir/diagnostics.h"
 #include "ir/verifier.h"
 #include "lower/bfloat16.h"
 #include "lower/expand_cluster.h"
 #include "lower/feed_queues.h"
+#include "lower/form_clusters.h"
+#include "lower/refusals.h"
 #include "lower/replica_exchanges.h"
-#include "lower/rewiring.h"
 #include "lower/system_ops.h"
 #include "lower/xla_ops.h"
 #include "ops/kernels.h"
+#include "passes/functional_ops.h"
+#include "passes/node_lists.h"
 #include "passes/rewriting.h"
+#include "support/error.h"
 #include "support/text.h"
-#include "tpu/build_replicate_ops.h"
-#include "tpu/clusters.h"
-#include "tpu/encapsulate.h"
-#include "tpu/marks.h"
 #include "tpu/replicate_op.h"
 
 namespace graphshard {
 namespace {
-
-std::vector<Node*> all_nodes(Module& module) {
-  std::vector<Node*> all;
-  for (const Graph* graph : module.graphs()) {
-    const std::vector<Node*> nodes = graph->nodes();
-    all.insert(all.end(), nodes.begin(), nodes.end());
-  }
-  return all;
-}
-
-bool describes_cluster(const Node& node) {
-  return node.is("TPUReplicateMetadata") || node.is("_TPUReplicate");
-}
 
 int most_cores(Module& module) {
   int most = 1;
@@ -51,66 +36,41 @@ int most_cores(Module& module) {
   return most;
 }
 
-// Encapsulation absorbs a cluster's replicated inputs and outputs, whose names callers may use.
-void keep_boundary_name(Node& node) {
-  const bool is_output = node.is("TPUReplicatedOutput");
-  if (!is_output && (node.num_inputs() != 1 || node.output().type() == DataType::kResource)) return;
-  const std::string name(node.name());
-  node.rename(name + "/replicated");
-  if (!is_output) {
-    node.set_input(0, Builder(node.graph()).named(name, "Identity", {node.input(0)})->output());
-    return;
-  }
-  const std::vector<Use> uses(node.uses().begin(), node.uses().end());
-  Node* named = Builder(node.graph()).named(name, "IdentityN", node.outputs());
-  for (const Use use : uses) {
-    if (use.is_control()) continue;
-    use.user->set_input(use.input, named->output(use.user->input(use.input).index));
-  }
+using FunctionSet = absl::flat_hash_set<const Function*>;
+
+bool names_any(const Node& node, const FunctionSet& functions) {
+  const std::vector<Function*> named = functions_named_by(node);
+  return std::any_of(named.begin(), named.end(), [&](auto* f) { return functions.contains(f); });
 }
 
-// Those that named members of one cluster now all name the cluster.
-void drop_repeated_control_results(Function& function) {
-  absl::flat_hash_set<const Node*> listed;
-  for (Node* result : function.control_results()) {
-    if (!listed.insert(result->controls()[0]).second) result->clear_controls();
+// Those of `functions`, which lists callees first, that reach a node for which `test` holds.
+FunctionSet leading_to(const std::vector<Function*>& functions, bool (*test)(const Node&)) {
+  FunctionSet found;
+  const auto leads = [&](const Node& node) { return test(node) || names_any(node, found); };
+  for (Function* function : functions) {
+    if (any_node(function->body(), leads)) found.insert(function);
   }
+  return found;
 }
 
-// A function that a cluster calls may bear its marks, but is no cluster of its own.
-void encapsulate_in(Graph& graph) {
-  absl::flat_hash_set<std::string_view> clusters;
-  const std::vector<Node*> nodes = graph.nodes();
-  for (const Node* node : nodes) {
-    if (describes_cluster(*node)) clusters.insert(node->attr(kClusterMark).string());
-  }
+bool is_replicate_op(const Node& node) { return node.is("_TPUReplicate"); }
+
+void allow_lowering_around_clusters(Module& module) {
+  const std::vector<Node*> nodes = all_nodes(module);
+  const FunctionSet with_clusters = leading_to(callees_first(nodes), is_replicate_op);
   for (Node* node : nodes) {
-    const bool is_boundary = node->is("TPUReplicatedInput") || node->is("TPUReplicatedOutput");
-    if (is_boundary || !clusters.contains(node->attr(kClusterMark).string())) {
-      node->remove_attr(kClusterMark);
-    }
-    if (is_boundary && !clusters.empty() && graph.function() == nullptr) keep_boundary_name(*node);
+    if (!functional_op(*node).empty() && names_any(*node, with_clusters)) allow_lowering(*node);
   }
-  if (clusters.empty()) return;
-  rename_duplicate_clusters(graph, RenamedMembers::kBelowPivot);
-  encapsulate_clusters(graph);
-  build_replicate_ops(graph);
-  if (graph.function() != nullptr) drop_repeated_control_results(*graph.function());
 }
 
-// Replicated inputs and outputs that no cluster took.
-void replace_leftovers(Graph& graph) {
-  for (const std::string_view op : {"TPUReplicated", "TPUPartitionedInput"}) {
-    for (Node* node : graph.nodes()) {
-      if (!node->op().starts_with(op) || node->function_as_op() != nullptr) continue;
-      if (node->num_inputs() == 1 && node->num_outputs() == 1) {
-        become_identity(*node, {node->input(0)});
-      } else if (node->is("TPUReplicatedOutput") || !uses_of(node->output()).empty()) {
-        fail_at(*node, "it does not stand at the edge of a TPU cluster");
-      } else {
-        graph.remove(node);
-      }
-    }
+// What a cluster runs is widened in the cluster's own copy, with its loops.
+void widen_outside_clusters(Module& module) {
+  std::vector<Node*> clusters = all_nodes(module);
+  std::erase_if(clusters, [](const Node* node) { return !is_replicate_op(*node); });
+  const std::vector<Function*> reached = reachable_functions(clusters);
+  const FunctionSet in_clusters(reached.begin(), reached.end());
+  for (Graph* graph : module.graphs()) {
+    if (!in_clusters.contains(graph->function())) widen_all_bfloat16(*graph, false);
   }
 }
 
@@ -121,7 +81,7 @@ class ModuleLowerer {
 
   // Functions that nothing names are there for their own sake.
   void note_roots(const std::vector<Function*>& kept) {
-    absl::flat_hash_set<const Function*> named;
+    FunctionSet named;
     for (const Node* node : all_nodes(module_)) {
       for (const Function* function : functions_named_by(*node)) named.insert(function);
     }
@@ -156,18 +116,15 @@ class ModuleLowerer {
   }
 
   void encapsulate() {
-    for (Graph* graph : module_.graphs()) encapsulate_in(*graph);
+    for (Graph* graph : module_.graphs()) form_clusters(*graph);
   }
 
   void expand_clusters(bool splits_update) {
     std::optional<LoopVariables> loops;
     if (splits_update) loops.emplace(module_, roots_);
-    const std::vector<Graph*> graphs = module_.graphs();
-    let_control_flow_span_devices();
-    for (Graph* graph : graphs) {
-      if (use_float32_) widen_outside_clusters(*graph);
-    }
-    for (Graph* graph : graphs) {
+    allow_lowering_around_clusters(module_);
+    if (use_float32_) widen_outside_clusters(module_);
+    for (Graph* graph : module_.graphs()) {
       for (Node* cluster : find_replicate_ops(*graph)) {
         const ClusterDevices devices(*cluster, target_, cores_per_task_);
         summary_.clusters.push_back(
@@ -185,12 +142,12 @@ class ModuleLowerer {
   void clean_up() {
     int widened = 0;
     for (Graph* graph : module_.graphs()) {
-      replace_leftovers(*graph);
+      replace_stray_edges(*graph);
       replace_lone_exchanges(*graph);
       for (Node* node : graph->nodes()) {
         if (is_device_end(*node)) become_queue_op(*node, {0, 0}, target_.host);
       }
-      widened += widen_where_no_kernel(*graph, target_.has_gpus);
+      widened += widen_where_no_kernel(*graph, target_);
       for (Node* node : graph->nodes()) {
         remove_tpu_marks(*node);
         keep_on_a_device_with_kernel(*node);
@@ -206,53 +163,14 @@ class ModuleLowerer {
   }
 
  private:
-  // What a cluster runs is widened in the cluster's own copy, with its loops.
-  void widen_outside_clusters(Graph& graph) {
-    if (!in_clusters_.contains(graph.function())) widen_all_bfloat16(graph, false);
-  }
-
-  // A loop or a branch that TensorFlow does not lower runs on one device.
-  void let_control_flow_span_devices() {
-    absl::flat_hash_set<const Function*> holds_cluster;
-    const std::vector<Node*> nodes = all_nodes(module_);
-    std::vector<Node*> clusters;
-    const auto leads_to_cluster = [&](const Node* node) {
-      const std::vector<Function*> named = functions_named_by(*node);
-      return node->is("_TPUReplicate") || std::any_of(named.begin(), named.end(), [&](auto* f) {
-               return holds_cluster.contains(f);
-             });
-    };
-    for (Function* function : callees_first(nodes)) {
-      const std::vector<Node*> members = function->body().nodes();
-      if (std::any_of(members.begin(), members.end(), leads_to_cluster))
-        holds_cluster.insert(function);
-    }
-    for (Node* node : nodes) {
-      if (node->is("_TPUReplicate")) clusters.push_back(node);
-      const std::string_view op = node->op();
-      if ((op.ends_with("While") || op.ends_with("If") || op.ends_with("Case")) &&
-          leads_to_cluster(node)) {
-        node->set_attr("_lower_using_switch_merge", attr::boolean(true));
-      }
-    }
-    for (const Function* function : reachable_functions(clusters)) in_clusters_.insert(function);
-  }
-
   // A gradient leaves the first form of a loop's body behind. Outside its cluster, one with an
   // AllToAll could only be refused.
   void forget_roots_that_need_replicas() {
-    absl::flat_hash_set<const Function*> needy;
-    const auto needs_replicas = [&](const Node* node) {
-      const std::vector<Function*> named = functions_named_by(*node);
-      return (node->is("AllToAll") && !node->has_attr(kAlikeMark)) ||
-             std::any_of(named.begin(), named.end(), [&](auto* f) { return needy.contains(f); });
-    };
     std::vector<Function*> functions = callees_first(all_nodes(module_));
     functions.insert(functions.end(), roots_.begin(), roots_.end());
-    for (Function* function : functions) {
-      const std::vector<Node*> members = function->body().nodes();
-      if (std::any_of(members.begin(), members.end(), needs_replicas)) needy.insert(function);
-    }
+    const FunctionSet needy = leading_to(functions, [](const Node& node) {
+      return node.is("AllToAll") && !node.has_attr(kAlikeMark);
+    });
     roots_.erase(std::remove_if(roots_.begin() + num_kept_roots_, roots_.end(),
                                 [&](const Function* root) { return needy.contains(root); }),
                  roots_.end());
@@ -282,8 +200,7 @@ class ModuleLowerer {
           node->function_as_op() != nullptr) {
         continue;
       }
-      const bool runs = has_kernel(*node, "CPU") || (target_.has_gpus && has_kernel(*node, "GPU"));
-      if (!runs || find_tensorflow_op(node->op()) == nullptr) {
+      if (!can_run(*node, target_) || find_tensorflow_op(node->op()) == nullptr) {
         cannot_run.insert(node->op());
       } else if (node->op().starts_with("Xla")) {
         need_xla.insert(node->op());
@@ -308,7 +225,6 @@ class ModuleLowerer {
   int cores_per_task_ = 0;
   std::vector<Function*> roots_;
   ptrdiff_t num_kept_roots_ = 0;
-  absl::flat_hash_set<const Function*> in_clusters_;
 };
 
 }  // namespace

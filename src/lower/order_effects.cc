@@ -1,6 +1,7 @@
+#include "lower/order_effects.h"
+
 #include <queue>
 
-#include "lower/cluster_body.h"
 #include "lower/feed_queues.h"
 
 namespace graphshard {

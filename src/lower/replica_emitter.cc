@@ -3,11 +3,10 @@
 #include <algorithm>
 
 #include "emit/function_library.h"
-#include "ir/call_graph.h"
-#include "ir/diagnostics.h"
 #include "ir/traversal.h"
 #include "lower/feed_queues.h"
-#include "lower/rewiring.h"
+#include "passes/functional_ops.h"
+#include "support/error.h"
 
 namespace graphshard {
 namespace {
@@ -41,9 +40,9 @@ class ReplicaEmitter::Region {
       : emitter_(emitter), devices_(emitter.devices_), region_(region), into_(into) {
     for (const auto& [replica, values] : args) {
       team_.push_back(replica);
-      std::vector<Made>& made = made_[replica];
+      std::vector<Value>& made = made_[replica];
       made.resize(region.body().id_limit());
-      for (size_t i = 0; i < values.size(); ++i) made[region.args()[i]->id()] = {values[i]};
+      for (size_t i = 0; i < values.size(); ++i) made[region.args()[i]->id()] = values[i];
     }
   }
 
@@ -67,7 +66,7 @@ class ReplicaEmitter::Region {
       for (const Node* result : region_.results())
         results.push_back(value(result->input(0), replica));
       for (const Node* result : region_.control_results()) {
-        Node* effect = made_[replica][result->controls()[0]->id()].first.node;
+        Node* effect = made_[replica][result->controls()[0]->id()].node;
         if (seen.insert(effect).second) emitted.effects.push_back(effect);
       }
     }
@@ -75,13 +74,8 @@ class ReplicaEmitter::Region {
   }
 
  private:
-  // A node's outputs are consecutive outputs of the node that stands for it.
-  struct Made {
-    Value first;
-  };
-
   Value value(Value local, int replica) {
-    const Value first = made_[replica][local.node->id()].first;
+    const Value first = made_[replica][local.node->id()];
     return {first.node, first.index + local.index};
   }
 
@@ -101,7 +95,7 @@ class ReplicaEmitter::Region {
 
   void add_controls(const Node& node, int replica, Node& made) {
     for (const Node* control : node.controls()) {
-      made.add_control(made_[replica][control->id()].first.node);
+      made.add_control(made_[replica][control->id()].node);
     }
   }
 
@@ -128,7 +122,7 @@ class ReplicaEmitter::Region {
       become_queue_op(*made, devices_.physical_core(replica, place_of(node)),
                       devices_.target().host);
     }
-    made_[replica][node.id()] = {made->output()};
+    made_[replica][node.id()] = made->output();
   }
 
   void emit_exchange(const Node& node) {
@@ -142,7 +136,7 @@ class ReplicaEmitter::Region {
         result = on(replica).op("Identity", {result});
         add_controls(node, replica, *result.node);
       }
-      made_[replica][node.id()] = {result};
+      made_[replica][node.id()] = result;
     }
   }
 
@@ -201,15 +195,18 @@ class ReplicaEmitter::Region {
     made->set_origin(owner.origin());
     made->set_inputs(inputs);
     set_owned_regions(*made, regions);
-    made->set_attr("_lower_using_switch_merge", attr::boolean(true));
-    if (is_loop) made->set_attr("parallel_iterations", attr::integer(1));
-    if (is_loop) let_shapes_change(*made);
-    if (!is_loop) made->set_attr("Tout", attr::types(output_types));
+    allow_lowering(*made);
+    if (is_loop) {
+      made->set_attr("parallel_iterations", attr::integer(1));
+      let_shapes_change(*made);
+    } else {
+      made->set_attr("Tout", attr::types(output_types));
+    }
     if (team.size() == 1) made->set_device(devices_.device(team[0], place_of(owner)));
     infer_attrs_from_inputs(*made);
     for (int i = 0; i < std::ssize(team); ++i) {
       add_controls(owner, team[i], *made);
-      made_[team[i]][owner.id()] = {made->output(i * owner.num_outputs())};
+      made_[team[i]][owner.id()] = made->output(i * owner.num_outputs());
     }
   }
 
@@ -218,7 +215,8 @@ class ReplicaEmitter::Region {
   Function& region_;
   Graph& into_;
   std::vector<int> team_;
-  absl::flat_hash_map<int, std::vector<Made>> made_;  // By replica, then by id.
+  // By replica, then by id: the first of the consecutive outputs that stand for a node's.
+  absl::flat_hash_map<int, std::vector<Value>> made_;
 };
 
 ReplicaEmitter::Emitted ReplicaEmitter::emit(Function& region, const TeamValues& args,

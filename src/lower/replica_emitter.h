@@ -41,7 +41,6 @@ class ReplicaEmitter {
   // The smallest teams that exchange nothing with one another within `owner`.
   std::vector<std::vector<int>> teams_within(const Node& owner) const;
 
-  ClusterBody& body_;
   const ClusterDevices& devices_;
   CorePartitioner partitioner_;
   bool splits_over_cores_ = false;

@@ -4,9 +4,12 @@
 #include <numeric>
 
 #include "analysis/program.h"
+#include "emit/exchange_group.h"
 #include "ir/diagnostics.h"
 #include "lower/flat_shards.h"
 #include "lower/rewiring.h"
+#include "lower/sources.h"
+#include "lower/tiling.h"
 #include "sharding/mesh.h"
 
 namespace graphshard {
@@ -47,41 +50,22 @@ bool reverses_rows(const Node& node, const std::function<Value(Value)>& source_o
 }
 
 Value reduce_group(const Node& exchange, const std::vector<Value>& terms, Builder& b) {
-  static const std::map<std::string_view, std::pair<const char*, const char*>> kPairwise = {
-      {"Add", {"AddV2", "LogicalOr"}},
-      {"Mul", {"Mul", "LogicalAnd"}},
-      {"Min", {"Minimum", "LogicalAnd"}},
-      {"Max", {"Maximum", "LogicalOr"}}};
+  // For numbers, and for bools.
+  static const std::map<std::string_view, std::pair<Reduction, Reduction>> kReductions = {
+      {"Add", {Reduction::kAdd, Reduction::kAny}},
+      {"Mul", {Reduction::kMul, Reduction::kAll}},
+      {"Min", {Reduction::kMin, Reduction::kAll}},
+      {"Max", {Reduction::kMax, Reduction::kAny}}};
   const std::string_view kind =
       exchange.is("CrossReplicaSum") ? "Add" : exchange.attr("reduce_op").string();
   const DataType type = terms[0].type();
-  if (terms.size() == 1) return terms[0];
   if (kind == "Mean") {
     return b.op(is_integer(type) ? "TruncateDiv" : "RealDiv",
                 {b.op("AddN", terms), b.number(static_cast<double>(terms.size()), type)});
   }
-  if (kind == "Add" && type != DataType::kBool) return b.op("AddN", terms);
-  const auto ops = kPairwise.find(kind);
-  if (ops == kPairwise.end()) fail_at(exchange, "the reduction '{}' is unknown", kind);
-  Value total = terms[0];
-  for (size_t i = 1; i < terms.size(); ++i) {
-    total =
-        b.op(type == DataType::kBool ? ops->second.second : ops->second.first, {total, terms[i]});
-  }
-  return total;
-}
-
-Node* split_evenly(Builder b, Value value, int64_t dimension, size_t count) {
-  return b.node("Split", {b.integer(dimension), value},
-                {{"num_split", attr::integer(static_cast<int64_t>(count))}});
-}
-
-int64_t scatter_dimension(const Node& exchange) {
-  const Node& given = *forwarded_source(exchange.input(2)).node;
-  if (!given.is("Const") || given.attr("value").tensor().shape().num_elements() != 1) {
-    fail_at(exchange, "its scatter dimension must be a constant");
-  }
-  return given.attr("value").tensor().integers()[0];
+  const auto known = kReductions.find(kind);
+  if (known == kReductions.end()) fail_at(exchange, "the reduction '{}' is unknown", kind);
+  return combine(b, terms, type == DataType::kBool ? known->second.second : known->second.first);
 }
 
 // The results are in the group's order.
@@ -99,21 +83,20 @@ std::vector<Value> exchange_in_group(const Node& exchange, const std::vector<int
     Builder first = on(group[0]);
     const Value total = reduce_group(exchange, terms, first);
     if (!exchange.is("XlaReduceScatter")) return std::vector(group.size(), total);
-    return split_evenly(first, total, scatter_dimension(exchange), group.size())->outputs();
+    return split_evenly(first, total, constant_input(exchange, 2, "scatter dimension"),
+                        std::ssize(group));
   }
-  std::vector<Node*> splits;
-  for (size_t i = 0; i < group.size(); ++i) {
-    splits.push_back(split_evenly(on(group[i]), terms[i],
-                                  exchange.attr("split_dimension").integer(), group.size()));
+  std::vector<std::vector<Value>> received(group.size());
+  for (size_t from = 0; from < group.size(); ++from) {
+    Builder b = on(group[from]);
+    const std::vector<Value> pieces =
+        split_evenly(b, terms[from], exchange.attr("split_dimension").integer(), std::ssize(group));
+    for (size_t to = 0; to < group.size(); ++to) received[to].push_back(pieces[to]);
   }
   std::vector<Value> results;
-  for (int i = 0; i < std::ssize(group); ++i) {
-    Builder b = on(group[i]);
-    std::vector<Value> pieces;
-    pieces.reserve(splits.size() + 1);
-    for (Node* split : splits) pieces.push_back(split->output(i));
-    pieces.push_back(b.integer(exchange.attr("concat_dimension").integer()));
-    results.push_back(b.op("ConcatV2", pieces));
+  for (size_t to = 0; to < group.size(); ++to) {
+    Builder b = on(group[to]);
+    results.push_back(concatenate(b, received[to], exchange.attr("concat_dimension").integer()));
   }
   return results;
 }

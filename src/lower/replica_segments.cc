@@ -6,6 +6,7 @@
 #include "ir/traversal.h"
 #include "lower/feed_queues.h"
 #include "lower/replica_emitter.h"
+#include "passes/node_lists.h"
 #include "passes/outline.h"
 
 namespace graphshard {
@@ -27,11 +28,9 @@ bool fails_in_call(const Node& node) {
 }
 
 template <typename Test>
-bool any_node(const std::vector<Function*>& regions, Test test) {
-  return std::any_of(regions.begin(), regions.end(), [&](Function* region) {
-    const std::vector<Node*> nodes = region->body().nodes();
-    return std::any_of(nodes.begin(), nodes.end(), [&](const Node* node) { return test(*node); });
-  });
+bool any_node_of(const std::vector<Function*>& regions, Test test) {
+  return std::any_of(regions.begin(), regions.end(),
+                     [&](Function* region) { return any_node(region->body(), test); });
 }
 
 // Adds to a segment copies of the small constants that it reads, which need not be passed then.
@@ -63,9 +62,10 @@ void collect_exchanges(const Node& node, std::vector<const Node*>& exchanges) {
 }  // namespace
 
 ReplicaEmitter::ReplicaEmitter(ClusterBody& body, const ClusterDevices& devices)
-    : body_(body), devices_(devices), partitioner_(devices) {
-  const bool may_call = !any_node(body.regions(), fails_in_call);
-  splits_over_cores_ = may_call && partitioner_.has_devices() && any_node(body.regions(), is_tiled);
+    : devices_(devices), partitioner_(devices) {
+  const bool may_call = !any_node_of(body.regions(), fails_in_call);
+  splits_over_cores_ =
+      may_call && partitioner_.has_devices() && any_node_of(body.regions(), is_tiled);
   std::vector<Function*> spanning_regions = {&body.root()};
   for (Function* region : body.regions()) {
     for (const Node* node : region->body().nodes()) {
@@ -75,7 +75,7 @@ ReplicaEmitter::ReplicaEmitter(ClusterBody& body, const ClusterDevices& devices)
       }
       if (!is_region_owner(*node)) continue;
       const std::vector<Function*> inside = owned_regions(*node);
-      if (!any_node(inside, [&](const Node& inner) {
+      if (!any_node_of(inside, [&](const Node& inner) {
             return differs_by_replica(inner) || place_of(inner) != place_of(*node) ||
                    (splits_over_cores_ && is_tiled(inner));
           })) {

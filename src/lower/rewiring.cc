@@ -2,16 +2,13 @@
 
 #include <absl/container/flat_hash_set.h>
 
-#include "ir/diagnostics.h"
 #include "passes/rewriting.h"
 
 namespace graphshard {
 
 void become(Node& node, std::string_view op, const std::vector<Value>& inputs,
             const NewAttrs& attrs) {
-  for (const Attr& attr : std::vector(node.attrs().begin(), node.attrs().end())) {
-    if (!attr.key.starts_with('_')) node.remove_attr(attr.key);
-  }
+  remove_attrs_if(node, [](std::string_view key) { return !key.starts_with('_'); });
   node.set_op(op);
   node.set_inputs(inputs);
   for (const NewAttr& attr : attrs) node.set_attr(attr.key, attr.value);
@@ -64,27 +61,6 @@ void replace_node(Node& node, const std::function<std::vector<Value>(Builder&)>&
     if (added.inputs().empty() || added.is_stateful()) tie_to_context(added, node);
   }
   become_identity(node, results);
-}
-
-Value forwarded_source(Value value) {
-  // Only a cycle is longer than its graph.
-  for (size_t steps = value.node->graph().size(); steps > 0; --steps) {
-    const Node& node = *value.node;
-    if (node.is("Identity") || (node.is("Enter") && node.attr("is_constant").boolean())) {
-      value = node.input(0);
-    } else if (node.is("IdentityN")) {
-      value = node.input(value.index);
-    } else {
-      return value;
-    }
-  }
-  fail_at(*value.node, "it is part of a cycle");
-}
-
-Value original_handle(Value handle) {
-  handle = forwarded_source(handle);
-  while (handle.node->is("Switch")) handle = forwarded_source(handle.node->input(0));
-  return handle;
 }
 
 }  // namespace graphshard

@@ -23,9 +23,4 @@ void replace_node(Node& node, const std::function<std::vector<Value>(Builder&)>&
 // Makes `user`, which has no inputs, run in the TF1 loop or branch of `beside`.
 void tie_to_context(Node& user, Node& beside);
 
-// The tensor that Identity, IdentityN and constant Enter nodes forward.
-Value forwarded_source(Value value);
-// The same for a handle, which a TF1 branch passes on too.
-Value original_handle(Value handle);
-
 }  // namespace graphshard

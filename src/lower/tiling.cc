@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
+#include "emit/exchange_group.h"
 #include "ir/diagnostics.h"
 #include "lower/tpu_devices.h"
 #include "support/wire.h"
 
 namespace graphshard {
-
 namespace {
 
 // An OpSharding's fields, and two of its types.
@@ -75,9 +75,7 @@ Value Tiling::join(Builder& builder, std::span<const Value> pieces) const {
     if (counts[dimension] == 1) continue;
     std::vector<Value> joined;
     for (auto row = tiles.begin(); row != tiles.end(); row += counts[dimension]) {
-      std::vector<Value> operands(row, row + counts[dimension]);
-      operands.push_back(builder.integer(dimension));
-      joined.push_back(builder.op("ConcatV2", operands));
+      joined.push_back(concatenate(builder, {row, row + counts[dimension]}, dimension));
     }
     tiles = std::move(joined);
   }
@@ -90,9 +88,8 @@ std::vector<Value> Tiling::cut(Builder& builder, Value whole) const {
     if (counts[dimension] == 1) continue;
     std::vector<Value> finer;
     for (const Value tile : tiles) {
-      Node* split = builder.node("Split", {builder.integer(dimension), tile},
-                                 {{"num_split", attr::integer(counts[dimension])}});
-      for (const Value piece : split->outputs()) finer.push_back(piece);
+      for (const Value piece : split_evenly(builder, tile, dimension, counts[dimension]))
+        finer.push_back(piece);
     }
     tiles = std::move(finer);
   }
@@ -101,6 +98,12 @@ std::vector<Value> Tiling::cut(Builder& builder, Value whole) const {
     pieces[cores[at]] = tiles[at / (cores.size() / tiles.size())];
   }
   return pieces;
+}
+
+std::vector<Value> split_evenly(Builder& builder, Value whole, int64_t dimension, int64_t count) {
+  return builder
+      .node("Split", {builder.integer(dimension), whole}, {{"num_split", attr::integer(count)}})
+      ->outputs();
 }
 
 }  // namespace graphshard

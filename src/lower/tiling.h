@@ -33,4 +33,6 @@ struct Tiling {
   std::vector<Value> cut(Builder& builder, Value whole) const;
 };
 
+std::vector<Value> split_evenly(Builder& builder, Value whole, int64_t dimension, int64_t count);
+
 }  // namespace graphshard

@@ -7,6 +7,7 @@
 #include "ops/kernels.h"
 #include "passes/rewriting.h"
 #include "support/wire.h"
+#include "tpu/marks.h"
 #include "tpu/replicate_op.h"
 
 namespace graphshard {
@@ -122,14 +123,15 @@ PhysicalCore ClusterDevices::physical_core(int replica, int core) const {
   return {number / cores_per_task_, number % cores_per_task_};
 }
 
+bool can_run(const Node& node, const Target& target) {
+  return has_kernel(node, "CPU") || (target.has_gpus && has_kernel(node, "GPU"));
+}
+
 void replace_stale_devices(Graph& graph, const Target& target) {
   keep_namesakes_apart(graph);
   for (Node* node : graph.nodes()) {
     // A cluster's members keep their cores until it is expanded.
-    if (node->device().empty() ||
-        node->device().find("TPU_REPLICATED_CORE") != std::string_view::npos) {
-      continue;
-    }
+    if (node->device().empty() || is_on_replicated_core(*node)) continue;
     const std::string device = follows_placed_node(*node) ? "" : fresh_device(*node, target);
     if (device != node->device()) node->set_device(device);
   }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "emit/target.h"
-#include "ir/module.h"
+#include "ir/graph.h"
 
 namespace graphshard {
 
@@ -41,6 +41,9 @@ class ClusterDevices {
 };
 
 int cores_per_replica(const Node& cluster);
+
+// Whether any of the target's devices, or its host, has a kernel for the node.
+bool can_run(const Node& node, const Target& target);
 
 // Replaces the names of TPUs, and of the jobs and tasks that drove them, by the target's.
 void replace_stale_devices(Graph& graph, const Target& target);

@@ -1,7 +1,5 @@
 #include "passes/functionalize.h"
 
-#include <algorithm>
-
 #include "analysis/frames.h"
 #include "ir/builder.h"
 #include "ir/diagnostics.h"
@@ -14,12 +12,6 @@
 
 namespace graphshard {
 namespace {
-
-bool has_v1_control_flow(const Graph& graph) {
-  const std::vector<Node*> nodes = graph.nodes();
-  return std::any_of(nodes.begin(), nodes.end(),
-                     [](const Node* node) { return flow_op(*node) != FlowOp::kNone; });
-}
 
 bool forwards_reference(const Node& node) {
   return node.is("RefIdentity") || (node.op().starts_with("Ref") && flow_op(node) != FlowOp::kNone);
@@ -63,14 +55,13 @@ void cut_references(Graph& graph) {
 
 }  // namespace
 
-bool functionalize(Graph& graph, std::span<const std::string> kept_nodes) {
-  if (!has_v1_control_flow(graph)) return false;
+void functionalize(Graph& graph, std::span<const std::string> kept_nodes) {
+  if (!has_v1_control_flow(graph)) return;
   topological_order(graph);  // Refuses cycles, which the walks below would follow for ever.
   cut_references(graph);
   functionalize_loops(graph, kept_nodes);
   functionalize_conds(graph, kept_nodes);
   drop_stale_colocations(graph);
-  return true;
 }
 
 void functionalize_module(Module& module, const PassOptions& options) {

@@ -7,6 +7,7 @@
 #include "ir/call_graph.h"
 #include "ir/traversal.h"
 #include "ir/verifier.h"
+#include "passes/node_lists.h"
 #include "support/error.h"
 
 namespace graphshard {
@@ -69,10 +70,9 @@ bool returns_resource(const Node& node) {
 }
 
 void isolate_calls(Module& module, const PassOptions& /*options*/) {
-  std::vector<Node*> calls = module.graph().nodes();
-  std::erase_if(calls, [](const Node* node) { return !returns_resource(*node); });
+  std::vector<Node*> calls = nodes_where(module.graph(), returns_resource);
   // Names build on those made before, so producers go first, and the file's order must not count.
-  std::sort(calls.begin(), calls.end(), [](Node* a, Node* b) { return a->name() < b->name(); });
+  sort_by_name(calls);
   CallIsolator isolator(module.graph());
   for (Node* node : needed_in_order(module.graph(), calls)) {
     if (returns_resource(*node)) isolator.isolate(*node);

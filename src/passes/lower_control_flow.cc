@@ -5,27 +5,18 @@
 #include <algorithm>
 #include <deque>
 
-#include "analysis/frames.h"
 #include "ir/builder.h"
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
+#include "passes/functional_ops.h"
 #include "passes/inline.h"
+#include "passes/rewriting.h"
 
 namespace graphshard {
 namespace {
 
-std::string_view stateful_op_name(const Node& node) {
-  constexpr std::string_view kPrefix = "Stateless";
-  return node.op().starts_with(kPrefix) ? node.op().substr(kPrefix.size()) : node.op();
-}
-
-bool is_functional_control_flow(const Node& node) {
-  const std::string_view op = stateful_op_name(node);
-  return op == "If" || op == "Case" || op == "While";
-}
-
 bool is_compiled(const Node& node) {
-  return node.has_attr("_tpu_replicate") || node.has_attr("_xla_compile_id") ||
+  return node.has_attr(kClusterMark) || node.has_attr("_xla_compile_id") ||
          node.attr("_XlaMustCompile").boolean();
 }
 
@@ -36,7 +27,7 @@ class NodeLowering {
 
   // Returns the copies of the functions' nodes.
   std::vector<Node*> run() {
-    const std::string_view op = stateful_op_name(node_);
+    const std::string_view op = functional_op(node_);
     if (op == "While") {
       lower_while();
     } else if (op == "Case") {
@@ -145,8 +136,7 @@ class NodeLowering {
     }
     if (count == 0) fail_at(node_, "a loop without inputs cannot be lowered");
     for (size_t i = 0; i < count; ++i) {
-      invariant[i] = node_.inputs()[i].type() == DataType::kResource &&
-                     skip_identities(body.results()[i]->input(0)).node == body.args()[i];
+      invariant[i] = node_.inputs()[i].type() == DataType::kResource && hands_on(body, i);
     }
     if (std::find(invariant.begin(), invariant.end(), false) == invariant.end()) {
       invariant[0] = false;
@@ -217,9 +207,7 @@ class NodeLowering {
       use.user->set_input(use.input, outputs[index]);
     }
     const bool gives_values = may_be_fetched_ && !outputs.empty();
-    for (const Attr& attr : std::vector(node_.attrs().begin(), node_.attrs().end())) {
-      node_.remove_attr(attr.key);
-    }
+    remove_all_attrs(node_);
     node_.set_op(gives_values ? "IdentityN" : "NoOp");
     node_.set_inputs(gives_values ? outputs : std::vector<Value>());
     infer_attrs_from_inputs(node_);
@@ -276,8 +264,7 @@ class ModuleLowering {
         const std::vector<Function*> functions = functions_named_by(*node);
         if (functions.empty()) continue;
         named.insert(functions.begin(), functions.end());
-        const bool is_plain =
-            is_functional_control_flow(*node) || called_function(*node) != nullptr;
+        const bool is_plain = !functional_op(*node).empty() || called_function(*node) != nullptr;
         if (compiled || is_compiled(*node) || !is_plain) foreign.push_back(node);
       }
     }
@@ -301,7 +288,7 @@ class ModuleLowering {
     std::deque<Pending> pending;
     const auto visit = [&](const std::vector<Node*>& nodes, const Pending* maker) {
       for (Node* node : nodes) {
-        if (is_functional_control_flow(*node) && !is_compiled(*node)) {
+        if (!functional_op(*node).empty() && !is_compiled(*node)) {
           pending.push_back({node, maker, functions_named_by(*node)});
         } else {
           need_functions_of(*node);

@@ -4,11 +4,11 @@
 #include <absl/container/flat_hash_set.h>
 #include <farmhash.h>
 
-#include <algorithm>
 #include <tuple>
 
 #include "analysis/needs.h"
 #include "ir/module.h"
+#include "passes/node_lists.h"
 #include "passes/rewriting.h"
 #include "passes/variable_references.h"
 #include "support/error.h"
@@ -21,7 +21,7 @@ using NodeGroup = std::vector<Node*>;
 // The groups of two or more nodes with equal keys, in an order that follows from names alone.
 template <typename KeyOf>
 std::vector<NodeGroup> groups_by(NodeGroup nodes, const KeyOf& key_of) {
-  std::sort(nodes.begin(), nodes.end(), [](Node* a, Node* b) { return a->name() < b->name(); });
+  sort_by_name(nodes);
   absl::flat_hash_map<decltype(key_of(*nodes[0])), size_t> numbers;
   std::vector<NodeGroup> groups;
   for (Node* node : nodes) {
@@ -117,7 +117,7 @@ class VariableMerger {
 };
 
 // `needs`, by node id, keeps apart reads that must not share a node.
-bool merge_reads_by_device(Graph& graph, NodeGroup reads, const std::vector<int>& needs) {
+void merge_reads_by_device(Graph& graph, NodeGroup reads, const std::vector<int>& needs) {
   const std::vector<NodeGroup> groups = groups_by(std::move(reads), [&](const Node& read) {
     const Node& handle = *read.input(0).node;
     return std::tuple(is_function_arg(handle) ? read.device() : handle.device(), control_of(read),
@@ -126,19 +126,18 @@ bool merge_reads_by_device(Graph& graph, NodeGroup reads, const std::vector<int>
   VariableMerger merger(graph);
   for (const NodeGroup& group : groups) merger.merge_reads(group);
   merger.redirect_colocations();
-  return !groups.empty();
 }
 
 }  // namespace
 
-bool merge_variable_reads(Graph& graph) {
+void merge_variable_reads(Graph& graph) {
   NodeGroup reads = graph.nodes();
   std::erase_if(reads, [](const Node* node) {
     if (!is_simple_read(*node)) return true;
     const Node& handle = *node->input(0).node;
     return handle.num_inputs() > 0 || !handle.controls().empty();
   });
-  return merge_reads_by_device(graph, std::move(reads), std::vector<int>(graph.id_limit()));
+  merge_reads_by_device(graph, std::move(reads), std::vector<int>(graph.id_limit()));
 }
 
 void merge_variables(Module& module, const PassOptions& options) {

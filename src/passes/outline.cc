@@ -19,24 +19,6 @@ DataType type_taken_by(Use use) {
   return static_cast<size_t>(use.input) < types.size() ? types[use.input] : DataType::kInvalid;
 }
 
-// A reference that is only read crosses as a value, and an unknown op's output has the type that
-// its consumer takes.
-DataType crossing_type(Use use) {
-  const Value value = use.user->input(use.input);
-  const DataType given = value.type();
-  if (given != DataType::kInvalid && !is_ref(given)) return given;
-  const DataType taken = type_taken_by(use);
-  if (is_ref(taken)) {
-    fail_at(*use.user,
-            "it takes '{}' by reference, and a reference cannot cross into or out of a function; "
-            "use resource variables",
-            value.name());
-  }
-  if (given != DataType::kInvalid) return without_ref(given);
-  if (taken == DataType::kInvalid) fail_at(*use.user, "the type of '{}' is unknown", value.name());
-  return taken;
-}
-
 // Returns whether any member is stateful.
 bool move_into_body(const Subgraph& subgraph, const Boundary& boundary, Function& function) {
   absl::flat_hash_map<Value, Node*> args;
@@ -102,6 +84,22 @@ int Subgraph::position(const Node* node) const {
   }
   const auto found = sparse_.find(node->id());
   return found == sparse_.end() ? -1 : found->second;
+}
+
+DataType crossing_type(Use use) {
+  const Value value = use.user->input(use.input);
+  const DataType given = value.type();
+  if (given != DataType::kInvalid && !is_ref(given)) return given;
+  const DataType taken = type_taken_by(use);
+  if (is_ref(taken)) {
+    fail_at(*use.user,
+            "it takes '{}' by reference, and a reference cannot cross into or out of a function, "
+            "a loop or a branch; use resource variables",
+            value.name());
+  }
+  if (given != DataType::kInvalid) return without_ref(given);
+  if (taken == DataType::kInvalid) fail_at(*use.user, "the type of '{}' is unknown", value.name());
+  return taken;
 }
 
 Boundary boundary_of(const Subgraph& subgraph) {

@@ -41,6 +41,10 @@ struct Boundary {
 
 Boundary boundary_of(const Subgraph& subgraph);
 
+// The type of the argument or result for this data edge. A reference that is only read crosses as a
+// value, and an unknown op's output has the type that its consumer takes.
+DataType crossing_type(Use use);
+
 // Gives the value for an input that comes from outside the subgraph. `use` is of the original.
 using OutsideInput = std::function<Value(Use use)>;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "passes/import_order.h"
 #include "passes/placement/constraints.h"
 
 namespace graphshard {

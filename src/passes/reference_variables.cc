@@ -7,24 +7,20 @@
 #include "analysis/frames.h"
 #include "ir/builder.h"
 #include "ir/diagnostics.h"
+#include "passes/node_lists.h"
 #include "passes/rewriting.h"
 #include "passes/variable_references.h"
 
 namespace graphshard {
 namespace {
 
-bool has_reference_variable(const Graph& graph) {
-  const std::vector<Node*> nodes = graph.nodes();
-  return std::any_of(nodes.begin(), nodes.end(),
-                     [](const Node* node) { return is_reference_variable(*node); });
-}
-
 // As far as the graph states it, without inference.
 StaticShape stated_shape(Value value) {
   value = skip_identities(value);
   if (value.node->is("Const")) return value.node->attr("value").tensor().shape();
-  if (value.node->is("Placeholder") && value.node->module().producer() > 21) {
-    return value.node->attr("shape").shape();
+  if (value.node->is("Placeholder")) {
+    StaticShape meant = value.node->module().meant_shape(value.node->attr("shape").shape());
+    if (meant.dims) return meant;
   }
   const std::vector<StaticShape> shapes = value.node->attr("_output_shapes").shapes();
   return static_cast<size_t>(value.index) < shapes.size() ? shapes[value.index] : StaticShape();
@@ -55,18 +51,15 @@ void relax_shapes(const VariableReferences& references) {
   }
 }
 
-// Changes the op, and drops the attrs that the new one does not declare.
-void become(Node& node, const OpSignature& op) {
+// Drops the attrs that the new op does not declare.
+void change_op(Node& node, const OpSignature& op) {
   if (op.find_attr("dtype") != nullptr && !node.has_attr("dtype")) {
     node.set_attr("dtype", node.attr(node.has_attr("Tparams") ? "Tparams" : "T"));
   }
   if (node.is("Assign")) node.set_attr("validate_shape", node.attr("validate_shape"));
-  const std::vector<Attr> attrs(node.attrs().begin(), node.attrs().end());
-  for (const Attr& attr : attrs) {
-    const bool stays = attr.key.starts_with('_') ? attr.key != "_output_shapes"
-                                                 : op.find_attr(attr.key) != nullptr;
-    if (!stays) node.remove_attr(attr.key);
-  }
+  remove_attrs_if(node, [&](std::string_view key) {
+    return key.starts_with('_') ? key == "_output_shapes" : op.find_attr(key) == nullptr;
+  });
   node.set_op(op.name);
 }
 
@@ -160,7 +153,7 @@ class VariableConverter {
   void convert_variable(Node& node) {
     node.set_attr("shared_name", attr::string(node.is("TemporaryVariable") ? kAnonymousVariable
                                                                            : shared_name_of(node)));
-    become(node, *find_tensorflow_op("VarHandleOp"));
+    change_op(node, *find_tensorflow_op("VarHandleOp"));
     handles_[&node] = {node.output(), nullptr, node.attr("dtype").type(), node.device()};
   }
 
@@ -220,7 +213,7 @@ class VariableConverter {
       }
     }
     read_inputs(node, &twin);
-    become(node, twin);
+    change_op(node, twin);
     if (references_.role(node) != ReferenceRole::kWrite) return;
     result.after = &node;
     handles_[&node] = result;
@@ -332,16 +325,15 @@ class VariableConverter {
 }  // namespace
 
 void relax_variable_shapes(Graph& graph) {
-  if (has_reference_variable(graph)) relax_shapes(VariableReferences(graph, {}));
+  if (any_node(graph, is_reference_variable)) relax_shapes(VariableReferences(graph, {}));
 }
 
-bool convert_reference_variables(Graph& graph, std::span<const std::string> kept_nodes) {
-  if (!has_reference_variable(graph)) return false;
+void convert_reference_variables(Graph& graph, std::span<const std::string> kept_nodes) {
+  if (!any_node(graph, is_reference_variable)) return;
   share_predicates(VariableReferences(graph, kept_nodes));
   VariableConverter(graph, kept_nodes).run();
   drop_stale_colocations(graph);
   if (graph.function() != nullptr) graph.function()->set_stateful(true);
-  return true;
 }
 
 void use_resource_variables(Module& module, const PassOptions& options) {

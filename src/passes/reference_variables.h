@@ -17,9 +17,8 @@ void relax_variable_shapes(Graph& graph);
 // own, which happens when the consumer could run, as a reference is read.
 //
 // At the top level, an Identity of a variable still gives the value under its name. So does an
-// assignment that is among `kept_nodes`, or any if there are none. Returns whether anything
-// changed.
-bool convert_reference_variables(Graph& graph, std::span<const std::string> kept_nodes = {});
+// assignment that is among `kept_nodes`, or any if there are none.
+void convert_reference_variables(Graph& graph, std::span<const std::string> kept_nodes = {});
 
 // The pass: the same on every graph.
 void use_resource_variables(Module& module, const PassOptions& options);

@@ -59,4 +59,16 @@ std::span<const std::string> kept_nodes_of(const Graph& graph, const PassOptions
   return options.kept_nodes;
 }
 
+void remove_all_attrs(Node& node) {
+  while (!node.attrs().empty()) node.remove_attr(node.attrs().back().key);
+}
+
+void spell_out_defaults(Node& node) {
+  for (const AttrSignature& declared : node.signature()->attrs) {
+    if (declared.default_value.present() && !node.has_attr(declared.name)) {
+      node.set_attr(declared.name, attr::copy(declared.default_value));
+    }
+  }
+}
+
 }  // namespace graphshard

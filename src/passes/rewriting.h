@@ -11,14 +11,38 @@
 
 namespace graphshard {
 
+// The TPU cluster that a node belongs to.
+inline constexpr std::string_view kClusterMark = "_tpu_replicate";
+// The group of host work that a member of a cluster belongs to.
+inline constexpr std::string_view kHostMark = "_xla_outside_compilation";
 // The attrs that put a node in a TPU or XLA cluster.
-inline constexpr std::string_view kClusterAttrs[] = {"_tpu_replicate", "_xla_outside_compilation",
-                                                     "_xla_compile_id", "_XlaCompile", "_XlaScope"};
+inline constexpr std::string_view kClusterAttrs[] = {kClusterMark, kHostMark, "_xla_compile_id",
+                                                     "_XlaCompile", "_XlaScope"};
+
+// Empty for a node in no TPU cluster.
+inline std::string_view cluster_of(const Node& node) { return node.attr(kClusterMark).string(); }
 
 void inherit_cluster(const Node& from, Node& to);
 
 // Gives a node that stands in for `from` its device, cluster and origin.
 void inherit_context(const Node& from, Node& to);
+
+template <typename Test>
+void remove_attrs_if(Node& node, const Test& test_key) {
+  for (size_t i = 0; i < node.attrs().size();) {
+    const std::string_view key = node.attrs()[i].key;
+    if (test_key(key)) {
+      node.remove_attr(key);
+    } else {
+      ++i;
+    }
+  }
+}
+
+void remove_all_attrs(Node& node);
+
+// Writes the op's defaults into the node, for when its attrs outlive the op.
+void spell_out_defaults(Node& node);
 
 // A `_class` attr lists, after this prefix, the nodes whose device its node shares.
 inline constexpr std::string_view kColocationPrefix = "loc:@";

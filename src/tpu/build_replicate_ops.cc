@@ -10,10 +10,7 @@ namespace graphshard {
 namespace {
 
 void turn_into_identity(Node& node) {
-  const std::vector<Attr> attrs(node.attrs().begin(), node.attrs().end());
-  for (const Attr& attr : attrs) {
-    if (attr.key != "T" && attr.key != kInferredShapes) node.remove_attr(attr.key);
-  }
+  remove_attrs_if(node, [](std::string_view key) { return key != "T" && key != kInferredShapes; });
   node.set_op("Identity");
 }
 

@@ -2,19 +2,21 @@
 
 #include <absl/container/flat_hash_set.h>
 
+#include <algorithm>
 #include <optional>
 #include <tuple>
 
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
+#include "passes/functional_ops.h"
 #include "tpu/marks.h"
 
 namespace graphshard {
 namespace {
 
 std::optional<CallerKind> caller_kind(const Node& node) {
-  if (node.is("While") || node.is("StatelessWhile")) return CallerKind::kWhile;
-  if (node.is("If") || node.is("StatelessIf")) return CallerKind::kIf;
+  if (functional_op(node) == "While") return CallerKind::kWhile;
+  if (functional_op(node) == "If") return CallerKind::kIf;
   if (called_function(node) != nullptr) return CallerKind::kCall;
   return std::nullopt;
 }

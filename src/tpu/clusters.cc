@@ -10,8 +10,6 @@
 namespace graphshard {
 namespace {
 
-std::string_view cluster_of(const Node& node) { return node.attr(kClusterMark).string(); }
-
 void rename_cluster(Node& metadata, std::string_view new_name, RenamedMembers renamed) {
   const std::string_view old_name = cluster_of(metadata);
   const EncodedAttr mark = attr::string(new_name);

@@ -7,9 +7,10 @@
 #include <tuple>
 
 #include "ir/call_graph.h"
-#include "ir/diagnostics.h"
 #include "ir/traversal.h"
+#include "passes/node_lists.h"
 #include "passes/outline.h"
+#include "support/error.h"
 #include "tpu/clusters.h"
 #include "tpu/inferred_shapes.h"
 #include "tpu/marks.h"
@@ -96,9 +97,7 @@ std::string_view place_on_cores(const std::vector<Node*>& members) {
   for (Node* member : members) {
     if (first.empty()) first = member->device();
     member->remove_attr(kClusterMark);
-    if (member->device().find("TPU_REPLICATED_CORE") == std::string_view::npos) {
-      member->set_device(kAnyCore);
-    }
+    if (!is_on_replicated_core(*member)) member->set_device(kAnyCore);
   }
   return first;
 }

@@ -2,6 +2,7 @@
 
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
+#include "passes/node_lists.h"
 #include "support/text.h"
 #include "tpu/extract_head_tail.h"
 #include "tpu/host_transfers.h"
@@ -50,9 +51,8 @@ class ClusterSplitter {
 
  private:
   bool has_host_work(Function& function) const {
-    const std::vector<Node*> nodes = function.body().nodes();
     const std::vector<Caller> callers = device_callers(function.body());
-    return std::any_of(nodes.begin(), nodes.end(), [](Node* n) { return is_host_work(*n); }) ||
+    return any_node(function.body(), is_host_work) ||
            std::any_of(callers.begin(), callers.end(),
                        [&](const Caller& caller) { return runs_split_function(caller, split_); });
   }

@@ -2,8 +2,8 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "passes/node_lists.h"
 #include "passes/outline.h"
-#include "tpu/marks.h"
 #include "tpu/node_order.h"
 
 namespace graphshard {
@@ -86,8 +86,9 @@ std::vector<Node*> find_tail(const std::vector<Node*>& host_work,
   std::erase_if(seen, [&](const Node* node) { return unseen.contains(node); });
   const Subgraph tail = find_end(seen, Direction::kToUsers);
   if (!order_shows(tail, Direction::kToInputs)) return tail.nodes();
-  std::vector<Node*> starts = host_work.front()->graph().nodes();
-  std::erase_if(starts, [&](Node* node) { return !has_no_inputs(*node) || unseen.contains(node); });
+  const std::vector<Node*> starts = nodes_where(host_work.front()->graph(), [&](const Node& node) {
+    return has_no_inputs(node) && !unseen.contains(&node);
+  });
   return in_search_order(tail, starts, Direction::kToUsers);
 }
 

@@ -2,14 +2,14 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "tpu/marks.h"
+#include "passes/node_lists.h"
 
 namespace graphshard {
 namespace {
 
 void append_host_loops(const Graph& graph, std::vector<HostLoop>& loops) {
-  std::vector<Node*> compiles = graph.nodes();
-  std::erase_if(compiles, [](const Node* node) { return !node->is("TPUCompile"); });
+  std::vector<Node*> compiles =
+      nodes_where(graph, [](const Node& node) { return node.is("TPUCompile"); });
   if (compiles.empty()) return;
   sort_by_name(compiles);
   const auto frames = std::make_shared<const LoopFrames>(graph);
@@ -22,15 +22,12 @@ void append_host_loops(const Graph& graph, std::vector<HostLoop>& loops) {
 
 absl::flat_hash_map<std::string_view, std::vector<Attr>> attrs_of_first_callers(Module& module) {
   absl::flat_hash_map<std::string_view, std::vector<Attr>> given;
-  for (const Graph* graph : module.graphs()) {
-    for (const Node* node : graph->nodes()) {
-      if (module.find_function(node->op()) != nullptr) {
-        given.try_emplace(node->op(), node->attrs().begin(), node->attrs().end());
-      }
-      for (const Attr& attr : node->attrs()) {
-        for (const FunctionRef& ref : attr.value.functions())
-          given.try_emplace(ref.name, ref.attrs);
-      }
+  for (const Node* node : all_nodes(module)) {
+    if (module.find_function(node->op()) != nullptr) {
+      given.try_emplace(node->op(), node->attrs().begin(), node->attrs().end());
+    }
+    for (const Attr& attr : node->attrs()) {
+      for (const FunctionRef& ref : attr.value.functions()) given.try_emplace(ref.name, ref.attrs);
     }
   }
   return given;

@@ -7,6 +7,7 @@
 #include "ir/diagnostics.h"
 #include "passes/outline.h"
 #include "tpu/marks.h"
+#include "tpu/node_order.h"
 
 namespace graphshard {
 namespace {

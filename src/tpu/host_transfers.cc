@@ -6,6 +6,8 @@
 #include <set>
 #include <tuple>
 
+#include "passes/import_order.h"
+#include "passes/node_lists.h"
 #include "passes/outline.h"
 #include "tpu/inferred_shapes.h"
 #include "tpu/marks.h"
@@ -18,6 +20,15 @@ std::string_view group_of(const Node& node) { return node.attr(kHostMark).string
 
 std::string host_compute_name(std::string_view group) {
   return legal_node_name(fmt::format("outside_compilation_{}_host_compute", group));
+}
+
+// Each node's place, by id and from 1, when TensorFlow imports a function: its results come last.
+std::vector<uint32_t> import_ranks(Function& function) {
+  std::vector<uint32_t> ranks(function.body().id_limit());
+  uint32_t count = 0;
+  for (const Node* node : import_order(function.body())) ranks[node->id()] = ++count;
+  for (const Node* result : function.results()) ranks[result->id()] = ++count;
+  return ranks;
 }
 
 // The tensors of one transfer, each once.
@@ -230,9 +241,8 @@ class HostWorkMover {
 }  // namespace
 
 bool move_host_work(Function& device, HostProgram& host, const HostComputeCores& cores) {
-  std::vector<Node*> members = device.body().nodes();
-  std::erase_if(members,
-                [](const Node* node) { return !is_host_work(*node) || is_function_arg(*node); });
+  std::vector<Node*> members = nodes_where(
+      device.body(), [](const Node& node) { return is_host_work(node) && !is_function_arg(node); });
   if (members.empty()) return false;
   // `encapsulate` has recorded the shapes of a cluster's own nodes, but not those of its callees.
   if (std::none_of(members.begin(), members.end(),
@@ -241,7 +251,7 @@ bool move_host_work(Function& device, HostProgram& host, const HostComputeCores&
   }
   copy_constants_to_device(members);
   HostWorkMover(device, host, std::move(members)).run(cores);
-  import_ranks(device);  // Fails if a group now waits for its own result.
+  import_order(device.body());  // Fails if a group now waits for its own result.
   return true;
 }
 

@@ -3,6 +3,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "ir/builder.h"
+#include "passes/functional_ops.h"
 #include "tpu/callers.h"
 #include "tpu/marks.h"
 
@@ -14,15 +15,6 @@ bool feeds_only_host_work(const Node& arg, const Node* also_allowed = nullptr) {
                      [&](Use use) { return is_host_work(*use.user) || use.user == also_allowed; });
 }
 
-bool is_loop_invariant(Function& body, size_t index) {
-  const Node* source = body.results()[index]->input(0).node;
-  // The bound ends a cycle of identities in a damaged file.
-  for (size_t left = body.body().size(); left > 0 && source->is("Identity"); --left) {
-    source = source->input(0).node;
-  }
-  return source == body.args()[index];
-}
-
 bool can_lift(CallerKind kind, const std::vector<Function*>& callees, size_t index) {
   const Node& first = *callees.front()->args()[index];
   const Node& last = *callees.back()->args()[index];
@@ -30,7 +22,7 @@ bool can_lift(CallerKind kind, const std::vector<Function*>& callees, size_t ind
   if (kind == CallerKind::kWhile) {
     Function& body = *callees.back();
     return first.uses().empty() && last.uses().size() > 1 &&
-           feeds_only_host_work(last, body.results()[index]) && is_loop_invariant(body, index);
+           feeds_only_host_work(last, body.results()[index]) && hands_on(body, index);
   }
   // TensorFlow lifts an unused resource out of an If, but not out of a call.
   if (kind == CallerKind::kCall && first.uses().empty()) return false;
@@ -187,7 +179,7 @@ class ResourceLifter {
   void renew_call(Node& call, const Function& callee) {
     if (call.op().ends_with("PartitionedCall")) {
       const std::vector<Attr> passed = call.attr("f").function().attrs;
-      while (!call.attrs().empty()) call.remove_attr(call.attrs().back().key);
+      remove_all_attrs(call);
       for (const Attr& attr : passed) call.set_attr(attr.key, attr.value);
     }
     call.set_op(callee.name());

@@ -1,18 +1,12 @@
 // The attrs by which TensorFlow marks the parts of a TPU graph.
 #pragma once
 
-#include <algorithm>
 #include <string_view>
-#include <vector>
 
-#include "ir/graph.h"
+#include "passes/rewriting.h"
 
 namespace graphshard {
 
-// The cluster that a node belongs to.
-inline constexpr std::string_view kClusterMark = "_tpu_replicate";
-// The group of host work that a member of a cluster belongs to.
-inline constexpr std::string_view kHostMark = "_xla_outside_compilation";
 // On a NoOp outside the cluster, in the same loop or branch as the cluster.
 inline constexpr std::string_view kPivotMark = "_pivot_for_cluster";
 // On a cluster's call or `_TPUReplicate`: where those groups start among the function's arguments.
@@ -26,23 +20,8 @@ inline constexpr std::string_view kInferredShapes = "_xla_inferred_shapes";
 
 inline bool is_host_work(const Node& node) { return node.has_attr(kHostMark); }
 
-inline bool has_no_inputs(const Node& node) {
-  return node.inputs().empty() && node.controls().empty();
-}
-
-inline bool name_is_less(const Node* a, const Node* b) { return a->name() < b->name(); }
-
-inline void sort_by_name(std::vector<Node*>& nodes) {
-  std::sort(nodes.begin(), nodes.end(), name_is_less);
-}
-
-// Writes the op's defaults into the node, for when its attrs outlive the op.
-inline void spell_out_defaults(Node& node) {
-  for (const AttrSignature& declared : node.signature()->attrs) {
-    if (declared.default_value.present() && !node.has_attr(declared.name)) {
-      node.set_attr(declared.name, attr::copy(declared.default_value));
-    }
-  }
+inline bool is_on_replicated_core(const Node& node) {
+  return node.device().find("TPU_REPLICATED_CORE") != std::string_view::npos;
 }
 
 }  // namespace graphshard

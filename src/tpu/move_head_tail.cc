@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "ir/builder.h"
+#include "passes/node_lists.h"
 #include "passes/outline.h"
 #include "tpu/find_head_tail.h"
 #include "tpu/marks.h"
@@ -33,8 +34,7 @@ class EndMover {
   EndMover(ReplicateOp& op, Node* pivot) : op_(op), body_(op.function->body()), pivot_(pivot) {}
 
   void run() {
-    host_work_ = body_.nodes();
-    std::erase_if(host_work_, [](const Node* node) { return !can_move(*node); });
+    host_work_ = nodes_where(body_, can_move);
     if (host_work_.empty()) return;
     move_head();
     std::erase_if(host_work_, [](const Node* node) { return node->is_removed(); });

@@ -10,10 +10,6 @@
 
 namespace graphshard {
 
-// Each node's place, by id, when TensorFlow imports a function: it always takes the first node
-// whose inputs it has, and the results last. A cycle is an error.
-std::vector<uint32_t> import_ranks(Function& function);
-
 enum class Direction : uint8_t { kToInputs, kToUsers };
 
 // Once for each data or control edge.
@@ -32,6 +28,10 @@ using NodeOrder = std::function<bool(const Node*, const Node*)>;
 // What `roots` reach, each node after those that it leads to. The greatest node is followed first.
 std::vector<Node*> depth_first(const Graph& graph, const std::vector<Node*>& roots,
                                Direction direction, const NodeOrder& less);
+
+inline bool has_no_inputs(const Node& node) {
+  return node.inputs().empty() && node.controls().empty();
+}
 
 // The nodes that nothing uses.
 std::vector<Node*> ends_of(const Graph& graph);

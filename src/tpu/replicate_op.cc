@@ -5,7 +5,7 @@
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
 #include "ir/verifier.h"
-#include "tpu/marks.h"
+#include "passes/node_lists.h"
 
 namespace graphshard {
 namespace {
@@ -146,8 +146,8 @@ int replica_count(const Node& node) {
 }
 
 std::vector<Node*> find_replicate_ops(const Graph& graph) {
-  std::vector<Node*> nodes = graph.nodes();
-  std::erase_if(nodes, [](const Node* node) { return !node->is("_TPUReplicate"); });
+  std::vector<Node*> nodes =
+      nodes_where(graph, [](const Node& node) { return node.is("_TPUReplicate"); });
   sort_by_name(nodes);
   return nodes;
 }

@@ -4,10 +4,11 @@
 #include <absl/container/flat_hash_set.h>
 
 #include "ir/builder.h"
+#include "passes/node_lists.h"
+#include "passes/rewriting.h"
 #include "support/wire.h"
 #include "tpu/compile_metadata.h"
 #include "tpu/host_loops.h"
-#include "tpu/marks.h"
 
 namespace graphshard {
 namespace {
@@ -142,8 +143,9 @@ class LoopResharder {
   Node* add_loop_end() {
     Node* end = add("after_last_iteration", "NoOp", {});
     for (Node* branch : switches_) {
+      const std::string beside = std::string(kColocationPrefix).append(branch->name());
       end->add_control(add("switch_exit/", "Identity", {branch->output(0)},
-                           {{"_class", attr::strings({fmt::format("loc:@{}", branch->name())})}}));
+                           {{"_class", attr::strings({beside})}}));
     }
     return end;
   }

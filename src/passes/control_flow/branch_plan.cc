@@ -8,6 +8,7 @@
 
 #include "analysis/needs.h"
 #include "ir/traversal.h"
+#include "passes/rewriting.h"
 
 namespace graphshard {
 namespace {
@@ -65,7 +66,7 @@ class BranchPlanner {
       const Guard& guard = guarded_.guard_of(*node);
       if (guard.depth() == depth_) continue;
       const std::tuple key = {guard.choices[depth_].predicate, needs_[node->id()],
-                              node->attr("_tpu_replicate").bytes()};
+                              cluster_of(*node)};
       state(*node).group = groups.try_emplace(key, groups.size() + 1).first->second;
     }
     ready_.assign(groups.size() + 1, {});

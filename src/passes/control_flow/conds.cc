@@ -10,6 +10,8 @@
 #include "ir/module.h"
 #include "passes/control_flow/branch_plan.h"
 #include "passes/control_flow/outlining.h"
+#include "passes/node_lists.h"
+#include "passes/outline.h"
 #include "passes/rewriting.h"
 #include "support/error.h"
 
@@ -118,7 +120,7 @@ class CondOutliner {
       const Value input = node.input(i);
       const bool is_near = place_of(*input.node) == place;
       const Value source =
-          route(input, place, is_near ? DataType::kInvalid : type_at_boundary(node, i));
+          route(input, place, is_near ? DataType::kInvalid : crossing_type({&node, i}));
       if (copy != &node) {
         copy->add_input(source);
       } else if (source != input) {
@@ -245,12 +247,12 @@ class CondOutliner {
 
 }  // namespace
 
+bool has_v1_control_flow(const Graph& graph) {
+  return any_node(graph, [](const Node& node) { return flow_op(node) != FlowOp::kNone; });
+}
+
 void functionalize_conds(Graph& graph, std::span<const std::string> kept_nodes) {
-  const std::vector<Node*> nodes = graph.nodes();
-  if (std::all_of(nodes.begin(), nodes.end(),
-                  [](const Node* node) { return flow_op(*node) == FlowOp::kNone; })) {
-    return;
-  }
+  if (!has_v1_control_flow(graph)) return;
   const GuardedGraph guarded(graph, kept_nodes);
   CondOutliner(guarded).run();
 }

@@ -7,6 +7,8 @@
 
 namespace graphshard {
 
+bool has_v1_control_flow(const Graph& graph);
+
 // Turns the Switch and Merge nodes of a graph without loops into If and Case.
 void functionalize_conds(Graph& graph, std::span<const std::string> kept_nodes);
 

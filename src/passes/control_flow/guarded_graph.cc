@@ -72,10 +72,7 @@ class GuardFinder {
   // A kept node may be fed, and an If must not reach across the edge of a TPU cluster.
   void note_copy(Node& identity) {
     const Value input = identity.input(0);
-    if (kept_.contains(&identity) ||
-        identity.attr("_tpu_replicate").bytes() != input.node->attr("_tpu_replicate").bytes()) {
-      return;
-    }
+    if (kept_.contains(&identity) || cluster_of(identity) != cluster_of(*input.node)) return;
     const Value original = original_of(input);
     originals_[&identity] = original;
   }

@@ -11,6 +11,7 @@
 #include "ir/traversal.h"
 #include "passes/control_flow/conds.h"
 #include "passes/control_flow/outlining.h"
+#include "passes/outline.h"
 #include "passes/rewriting.h"
 
 namespace graphshard {
@@ -200,8 +201,8 @@ class LoopOutliner {
   Function& add_function(LoopPart part, std::string_view owner) {
     Function& function = add_part_function(graph_.module(), owner, part == kBody ? "body" : "cond");
     std::vector<Value> args;
-    for (const Node* enter : inputs_) {
-      args.push_back(function.add_arg(enter->name(), type_at_boundary(*enter, 0))->output());
+    for (Node* enter : inputs_) {
+      args.push_back(function.add_arg(enter->name(), crossing_type({enter, 0}))->output());
       args.back().node->set_origin(enter->origin());
     }
     copy_part(part, function.body(), args, nullptr);
@@ -230,7 +231,7 @@ class LoopOutliner {
     for (Node* enter : inputs_) {
       loop->add_input(enter->input(0));
       sources.insert(enter->input(0).node);
-      types.push_back(type_at_boundary(*enter, 0));
+      types.push_back(crossing_type({enter, 0}));
       awaited_enters_.push_back(enter);
     }
     for (const Node* enter : awaited_enters_) {

@@ -6,8 +6,9 @@
 #include <cctype>
 
 #include "ir/call_graph.h"
-#include "ir/diagnostics.h"
+#include "passes/functional_ops.h"
 #include "passes/rewriting.h"
+#include "support/error.h"
 
 namespace graphshard {
 
@@ -73,24 +74,7 @@ void inherit_shared_context(std::span<Node* const> members, Node& node) {
       node.set_attr(key, value);
     }
   }
-  node.set_attr("_lower_using_switch_merge", attr::boolean(true));
-}
-
-DataType type_at_boundary(const Node& user, int input) {
-  DataType type = user.input(input).type();
-  if (user.signature() != nullptr && (type == DataType::kInvalid || is_ref(type))) {
-    const std::vector<DataType> expected = user.expected_input_types();
-    if (static_cast<size_t>(input) < expected.size()) type = expected[input];
-    if (is_ref(type)) {
-      fail_at(user, "it needs the reference '{}', which cannot pass into a loop or a branch",
-              user.input(input).name());
-    }
-  }
-  if (type == DataType::kInvalid) {
-    fail_at(user, "the type of its input '{}' is needed, but both ops are unknown",
-            user.input(input).name());
-  }
-  return without_ref(type);
+  allow_lowering(node);
 }
 
 }  // namespace graphshard

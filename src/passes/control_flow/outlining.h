@@ -22,10 +22,7 @@ Function& add_part_function(Module& module, std::string_view owner, std::string_
 bool seal_part_function(Function& function);
 
 // Gives a new If or While the device and cluster that all of `members` agree on, and lets
-// TensorFlow lower it again, without which it would run on one device.
+// TensorFlow lower it again.
 void inherit_shared_context(std::span<Node* const> members, Node& node);
-
-// The type of a value that is about to pass into or out of a function on its way to `user`.
-DataType type_at_boundary(const Node& user, int input);
 
 }  // namespace graphshard

@@ -3,21 +3,16 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <algorithm>
-#include <queue>
 
 #include "analysis/frames.h"
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
-#include "ir/traversal.h"
+#include "passes/import_order.h"
 #include "passes/isolate_calls.h"
 #include "passes/rewriting.h"
 
 namespace graphshard {
 namespace {
-
-bool is_back_edge(const Node& source, const Node& user) {
-  return flow_op(source) == FlowOp::kNextIteration && flow_op(user) == FlowOp::kMerge;
-}
 
 bool is_dataset_op(const Node& node) {
   const std::string_view op = node.op();
@@ -223,34 +218,6 @@ TiesByFunction inspect_callees(const std::vector<Node*>& nodes, DeviceSet& devic
 }
 
 }  // namespace
-
-std::vector<Node*> import_order(const Graph& graph) {
-  const std::vector<Node*> nodes = graph.nodes();
-  std::vector<int> pending(graph.id_limit());
-  for (const Node* node : nodes) {
-    pending[node->id()] = node->num_inputs() + static_cast<int>(node->controls().size());
-    if (flow_op(*node) != FlowOp::kMerge) continue;
-    for (const Value input : node->inputs())
-      pending[node->id()] -= is_back_edge(*input.node, *node);
-  }
-  // Only the nodes that the scan has passed need a queue, and a sorted file has none.
-  const auto is_later = [](const Node* a, const Node* b) { return a->id() > b->id(); };
-  std::priority_queue<Node*, std::vector<Node*>, decltype(is_later)> ready(is_later);
-  std::vector<Node*> order;
-  order.reserve(nodes.size());
-  for (Node* scanned : nodes) {
-    if (pending[scanned->id()] == 0) ready.push(scanned);
-    while (!ready.empty()) {
-      Node* node = order.emplace_back(ready.top());
-      ready.pop();
-      for (const Use use : node->uses()) {
-        if (!use.is_control() && is_back_edge(*node, *use.user)) continue;
-        if (--pending[use.user->id()] == 0 && use.user->id() < scanned->id()) ready.push(use.user);
-      }
-    }
-  }
-  return order.size() == nodes.size() ? order : topological_order(graph);  // Reports the cycle.
-}
 
 ColocationGroups find_colocation_groups(const Graph& graph, const std::vector<Node*>& order,
                                         DeviceSet& devices) {

@@ -7,9 +7,6 @@
 
 namespace graphshard {
 
-// The order in which TensorFlow imports nodes: topological, and else as in the file.
-std::vector<Node*> import_order(const Graph& graph);
-
 // `order` is the graph's `import_order`, which decides between requests that do not fit together.
 ColocationGroups find_colocation_groups(const Graph& graph, const std::vector<Node*>& order,
                                         DeviceSet& devices);

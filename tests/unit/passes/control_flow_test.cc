@@ -6,6 +6,7 @@
 #include "ir/call_graph.h"
 #include "passes/functionalize.h"
 #include "passes/lower_control_flow.h"
+#include "passes/node_lists.h"
 #include "passes/reference_variables.h"
 
 namespace graphshard {
@@ -17,9 +18,7 @@ using testing::SizeIs;
 using testing::UnorderedElementsAre;
 
 std::vector<Node*> nodes_with_op(const Graph& graph, std::string_view op) {
-  std::vector<Node*> nodes = graph.nodes();
-  std::erase_if(nodes, [&](const Node* node) { return !node->is(op); });
-  return nodes;
+  return nodes_where(graph, [&](const Node& node) { return node.is(op); });
 }
 
 // Pruning has left `sum` without an Exit.

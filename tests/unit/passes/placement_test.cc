@@ -187,7 +187,7 @@ TEST(MergeVariables, MergesTheReadsOfAFunctionsArguments) {
       return b, a
     })");
   Function& function = *module->find_function("f");
-  EXPECT_TRUE(merge_variable_reads(function.body()));
+  merge_variable_reads(function.body());
   verify_module(*module);
   Node* merged = function.results()[1]->input(0).node;
   EXPECT_EQ(function.results()[0]->input(0), merged->output(1));
