@@ -93,13 +93,13 @@ def repeat(times, step):
 def lower_both(graphshard, tmp_path):
     """Lowers the default graph without the flag and with it."""
 
-    def run():
+    def run(*both_flags):
         init = v1.global_variables_initializer()
         (tmp_path / "in.pb").write_bytes(v1.get_default_graph().as_graph_def().SerializeToString())
         both = []
         for flags in ([], ["--shard-update"]):
             out = tmp_path / f"out{len(flags)}.pb"
-            done = graphshard("lower", tmp_path / "in.pb", "-o", out, "--json", *flags)
+            done = graphshard("lower", tmp_path / "in.pb", "-o", out, "--json", *flags, *both_flags)
             both.append(Lowered(out, json.loads(done.stdout)))
             both[-1](init)
         return both
@@ -211,6 +211,38 @@ def test_packed_and_shared_variables_are_split_too(lower_both):
         plain, split = lower_both()
         assert counts(split) == (3, 3)
         assert_agree(plain, split, loss)
+
+
+def test_branches_and_loops_in_bfloat16_split_with_float32(lower_both):
+    def update(w, m, v, gradient, x):
+        def halve(i, change):
+            add = raw.AssignAddVariableOp(resource=m, value=tf.cast(change, tf.float32))
+            with tf.control_dependencies([add]):
+                return i + 1, change / 2
+
+        narrow = -tf.cast(gradient, tf.bfloat16)
+        change = tf.cond(tf.reduce_sum(gradient) > 0, lambda: narrow * 2, lambda: narrow * 3)
+        _, rest = v1.while_loop(lambda i, _: i < 2, halve, (0, change))
+        return raw.AssignAddVariableOp(resource=w, value=tf.cast(rest, tf.float32))
+
+    with new_graph():
+        loss = repeat(3, training_step(update, [mirrored(name) for name in "wmv"]))
+        plain, split = lower_both("--float32")
+        assert counts(split) == (2, 2)
+        assert_agree(plain, split, loss)
+
+
+@pytest.mark.parametrize(("op", "count"), [("AssignAddVariableOp", 1), ("ResourceApplyMine", 0)])
+def test_a_custom_op_keeps_its_variable_whole(graphshard, tmp_path, op, count):
+    (tmp_path / "in.gs").write_text(f"""
+        v = VarHandleOp dtype=float32 shape=shape[128] shared_name="v"
+        metadata = TPUReplicateMetadata num_replicas=2 _tpu_replicate="c"
+        change = Const value=float32[128]{{1}} _tpu_replicate="c"
+        update = {op}(v, change) dtype=float32 _tpu_replicate="c"
+    """)
+    out = tmp_path / "out.pb"
+    done = graphshard("lower", tmp_path / "in.gs", "-o", out, "--json", "--shard-update")
+    assert json.loads(done.stdout)["clusters"][0]["split_variables"] == count
 
 
 def test_a_saved_function_with_a_loop_around_the_step(graphshard, tmp_path):
