@@ -1,0 +1,35 @@
+"""The folders of src/ include one another only as the table in docs/architecture.md allows."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+ROW = re.compile(r"^\| `(\w+)`[^|]*\|[^|]*\|([^|]*)\|$", re.MULTILINE)
+INCLUDE = re.compile(r'^#include "(\w+)/', re.MULTILINE)
+PUBLIC_HEADERS = "graphshard"
+
+
+def layers():
+    """What each folder may use: itself, those that its row names, and what they may use."""
+    table = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("\n## ")[0]
+    allowed = {}
+    for folder, cell in ROW.findall(table):
+        named = list(allowed) if cell.strip() == "all above" else re.findall(r"\w+", cell)
+        allowed[folder] = {folder}.union(*(allowed[name] for name in named))
+    return allowed
+
+
+def test_the_table_has_every_folder():
+    assert set(layers()) == {path.name for path in (ROOT / "src").iterdir() if path.is_dir()}
+
+
+def test_no_file_includes_what_its_layer_may_not_use():
+    strays = [
+        f"{path.relative_to(ROOT)} includes {used}/"
+        for folder, allowed in layers().items()
+        for path in sorted((ROOT / "src" / folder).rglob("*"))
+        if path.suffix in (".h", ".cc")
+        for used in INCLUDE.findall(path.read_text())
+        if used not in allowed and used != PUBLIC_HEADERS
+    ]
+    assert not strays
