@@ -46,6 +46,8 @@ def work(options, seeds, symptoms, compiler, pipe):
     tf.get_logger().setLevel("CRITICAL")
     tf.config.threading.set_inter_op_parallelism_threads(1)
     tf.config.threading.set_intra_op_parallelism_threads(1)
+    devices = [tf.config.LogicalDeviceConfiguration()] * 8
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
     kind = KINDS[options.kind]
     makers = kind.makers(compiler.tables())
     for seed in seeds:
@@ -100,18 +102,20 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="print every verdict")
     options = parser.parse_args()
     seeds = options.seeds or range(options.first, options.first + options.count)
-    counts, ops = collections.Counter(), set()
+    counts, quirks, ops = collections.Counter(), collections.Counter(), set()
     with tempfile.TemporaryDirectory() as folder:
         compiler = Compiler(COMMAND, Path(folder))
         for seed, verdict in verdicts(options, seeds, compiler):
             counts[verdict.kind] += 1
             ops |= verdict.ops
+            quirks.update(verdict.quirks)
             if verdict.kind == FAULT or options.verbose:
                 text = textwrap.indent(verdict.message, "    ")
                 print(f"Seed {seed}: {verdict.kind}\n{text}".strip(), flush=True)
     with_rules = {entry["op"] for entry in compiler.tables() if entry["splits"]}
     covered = f"{len(ops & with_rules)} of the {len(with_rules)} ops that have rules"
     print(f"{counts.pop(AGREED, 0)} agreed, with {covered}")
+    print("Among them:", ", ".join(f"{n} {quirk}" for quirk, n in quirks.most_common()))
     print(f"{counts[FAULT]} faults")
     print("Not compared:", ", ".join(f"{n} {kind}" for kind, n in counts.items() if kind != FAULT))
     print(f"{sum(os.times()[:4]):.0f} CPU seconds")

@@ -127,6 +127,9 @@ class Step:
     def blocks(self):
         return [x for x in self.operands if isinstance(x, Block)]
 
+    def takes_variable(self):
+        return any(isinstance(x, Variable) for x in self.operands)
+
     def parameters(self):
         """Those of its blocks, but not an operand that stands for itself in there."""
         inner = [x for block in self.blocks() for x in block.parameters]
@@ -158,9 +161,10 @@ def unchanged(value, tensor):
 class Evaluation:
     """Runs steps. In a graph, those that use one variable are put in order."""
 
-    def __init__(self, tensors, finish=unchanged):
+    def __init__(self, tensors, finish=unchanged, twin=None):
         self.tensors = tensors
         self.finish = finish  # It may change each tensor that is made.
+        self.twin = twin  # It gives the functions to use in place of those that take variables.
         self.pending = {}
 
     def _operand(self, x):
@@ -171,7 +175,7 @@ class Evaluation:
         return [self._operand(item) for item in x] if isinstance(x, list) else x
 
     def _call(self, block, *arguments):
-        inner = Evaluation(self.tensors.copy(), self.finish)
+        inner = Evaluation(self.tensors.copy(), self.finish, self.twin)
         for parameter, argument in zip(block.parameters, arguments, strict=True):
             inner.tensors[parameter] = self.finish(parameter, argument)
         results = inner.run(block)
@@ -186,11 +190,14 @@ class Evaluation:
     def apply(self, step):
         operands = [self._operand(x) for x in step.operands]
         variables = [x for x in step.uses() if isinstance(x, Variable)]
+        function = (
+            self.twin(step.function) if self.twin and step.takes_variable() else step.function
+        )
         if tf.executing_eagerly() or not variables:
-            made = tf.nest.flatten(step.function(*operands, **step.attrs))
+            made = tf.nest.flatten(function(*operands, **step.attrs))
         else:
             with tf.control_dependencies([op for x in variables for op in self.pending.get(x, [])]):
-                made = tf.nest.flatten(step.function(*operands, **step.attrs))
+                made = tf.nest.flatten(function(*operands, **step.attrs))
             self.pending |= dict.fromkeys(variables, tuple(x for x in made if x is not None))
         return [x for x in made if isinstance(x, tf.Tensor)]
 

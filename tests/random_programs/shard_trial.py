@@ -4,11 +4,12 @@ import math
 import random
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import tensorflow as tf
 
-from . import arithmetic, control, movement, state, tables
+from . import arithmetic, control, movement, references, saved_models, state, tables
 from .program import Evaluation, Variable, unchanged
 from .scope import Generator, read
 from .trial import CompilerError, Trial, handle_of, import_graph, new_graph, open_session
@@ -64,6 +65,25 @@ def random_layouts(rng, program, axes, has_flags):
     return layouts
 
 
+def random_storage(rng, program, is_tf1):
+    """Quirks that say how variables are held, and the model with them."""
+    has_variables = any(step.takes_variable() for step in program.walk())
+    quirks = []
+    if has_variables and is_tf1 and references.fit(program) and rng.random() < 0.4:
+        quirks.append("references")
+    if rng.random() < (0.25 if has_variables else 0.03):
+        quirks += ["saved", rng.choice(["saver", "saver", "sharded_saver", "tf2_loader"])]
+    return quirks
+
+
+def splits(summary):
+    return summary["exchanges"] or any(v["layout"].strip("_,") for v in summary["variables"])
+
+
+def in_session(session):
+    return lambda _, names, feeds: session.run(names, feeds)
+
+
 @dataclass(frozen=True)
 class ShardTrial(Trial):
     mesh: dict
@@ -87,6 +107,7 @@ class ShardTrial(Trial):
         if any(DRAWS.search(step.function.__name__) for step in program.walk()):
             odds["one_fetch"] = 0
         quirks = [quirk for quirk, odd in odds.items() if rng.random() < odd]
+        quirks += random_storage(rng, program, "tf1" in quirks)
         mesh = dict(zip(axes, sizes, strict=True))
         return ShardTrial(program, layouts, tuple(flags), tuple(quirks), mesh)
 
@@ -108,35 +129,48 @@ class ShardTrial(Trial):
             tensor = change(value, tensor)
             return tf.identity(tensor, value.name) if value in self.layouts else tensor
 
-        with new_graph("tf1" in self.quirks) as graph:
-            tensors = {w: handle_of(w) for w in self.variables()}
+        has_references = "references" in self.quirks
+        declare = references.reference_to if has_references else handle_of
+        with new_graph("tf1" in self.quirks or has_references) as graph:
+            tensors = {w: declare(w) for w in self.variables()}
             for x in self.inputs():
                 tensors[x] = tf.compat.v1.placeholder(x.dtype, x.stated, x.name)
-            evaluation = Evaluation(tensors | self.constants(), finish)
+            twin = references.twin if has_references else None
+            evaluation = Evaluation(tensors | self.constants(), finish, twin)
             results = dict(zip(self.program.results, evaluation.run(self.program), strict=True))
             for w, effects in evaluation.pending.items():
                 with tf.control_dependencies(effects):
-                    results[w] = read(tensors[w], w.dtype)
+                    results[w] = (twin(read) if twin else read)(tensors[w], w.dtype)
             for x, y in results.items():
                 tf.identity(y, f"{x}out")
         return graph
 
-    def _fetches(self):
-        return [f"{x}out:0" for x in [*self.program.results, *self.variables()]]
+    def _fetches(self, run=RUNS):
+        names = [f"{x}out:0" for x in [*self.program.results, *self.variables()]]
+        return names[-1:] if run == 0 and "one_fetch" in self.quirks else names
 
-    def _run(self, session, initializers):
+    def _saves(self):
+        return "saved" in self.quirks and "tf2_loader" not in self.quirks and self.variables()
+
+    def _run(self, call):
         got = {}
-        with session:
-            session.run(initializers)
-            for run in range(RUNS):
-                feeds = {f"{x}:0": x.samples[run].numpy() for x in self.inputs()}
-                names = self._fetches()[-1 if run == 0 and "one_fetch" in self.quirks else 0 :]
-                results = zip(names, session.run(names, feeds), strict=True)
-                got |= {f"{name} of run {run}": y for name, y in results}
+        for run in range(RUNS):
+            feeds = {f"{x}:0": x.samples[run].numpy() for x in self.inputs()}
+            results = zip(self._fetches(run), call(run, self._fetches(run), feeds), strict=True)
+            got |= {f"{name} of run {run}": y for name, y in results}
         return got
 
+    def _initialized(self, graph):
+        session = open_session(graph)
+        session.run([f"{w}/Assign" for w in self.variables()])
+        return session
+
     def _run_original(self, graph):
-        return self._run(open_session(graph), [f"{w}/Assign" for w in self.variables()])
+        with self._initialized(graph) as session:
+            wanted = self._run(in_session(session))
+        for w in self._saves() or []:
+            wanted[f"{w} in the checkpoint"] = wanted[f"{w}out:0 of run {RUNS - 1}"]
+        return wanted
 
     def expected(self, finish):
         return self._run_original(self._build(finish))
@@ -146,15 +180,14 @@ class ShardTrial(Trial):
         wanted = self._run_original(graph)
         return graph.as_graph_def(add_shapes="noted_shapes" in self.quirks), wanted
 
-    def _shard(self, compiler, graph_def):
-        feeds = [f"--feed={x}={x}:0" for x in self.inputs()]
-        fetches = [f"--fetch={name}" for name in self._fetches()]
+    def _shard(self, compile_with):
+        """What the compiler gives, once the plan is rid of what the manual rules out."""
         try:
-            return compiler("shard", graph_def, *self.plan(), *self.flags, *feeds, *fetches)
+            return compile_with(*self.plan(), *self.flags)
         except CompilerError as error:
             if NO_MEMORY in self.flags and (least := re.search(r"--memory (\S+iB)", str(error))):
                 flags = [f"--memory={least[1]}" if f == NO_MEMORY else f for f in self.flags]
-                return replace(self, flags=tuple(flags))._shard(compiler, graph_def)
+                return replace(self, flags=tuple(flags))._shard(compile_with)
             declined = DECLINED.search(str(error))
             rest = {
                 x: s
@@ -163,15 +196,47 @@ class ShardTrial(Trial):
             }
             if len(rest) == len(self.layouts):
                 raise
-            return replace(self, layouts=rest)._shard(compiler, graph_def)
+            return replace(self, layouts=rest)._shard(compile_with)
+
+    def _export(self, folder):
+        graph = self._build()
+        with graph.as_default():
+            stored = {w.name: graph.get_tensor_by_name(f"{w}:0") for w in self.variables()}
+            if "references" not in self.quirks:
+                stored = {w.name: read(stored[w.name], w.dtype) for w in self.variables()}
+        inputs, calls = [f"{x}:0" for x in self.inputs()], map(self._fetches, range(RUNS))
+        with self._initialized(graph) as session:
+            is_sharded = "sharded_saver" in self.quirks
+            saved_models.export(folder, session, inputs, calls, stored, is_sharded)
+
+    def _compiled_saved_model(self, compiler):
+        model, out = compiler.folder / "in", compiler.folder / "out"
+        self._export(model)
+        if not splits(self._shard(partial(compiler.on_files, "shard", model, out))):
+            return None
+        if "tf2_loader" in self.quirks:
+            return self._run(saved_models.as_functions(out))
+        loaded = saved_models.InSession(out, self._devices(), "grappler" in self.quirks)
+        with loaded.session:
+            got = self._run(loaded)
+            if keys := [w.name for w in self.variables()]:
+                saved = zip(keys, loaded.checkpoint(keys), strict=True)
+                got |= {f"{key} in the checkpoint": y for key, y in saved}
+        return got
+
+    def _devices(self):
+        return math.prod(self.mesh.values())
 
     def compiled(self, compiler, graph_def):
-        sharded, summary = self._shard(compiler, graph_def)
-        if not summary["exchanges"] and not any(
-            v["layout"].strip("_,") for v in summary["variables"]
-        ):
+        if "saved" in self.quirks:
+            return self._compiled_saved_model(compiler)
+        ends = [f"--feed={x}={x}:0" for x in self.inputs()]
+        ends += [f"--fetch={name}" for name in self._fetches()]
+        sharded, summary = self._shard(partial(compiler, "shard", graph_def, *ends))
+        if not splits(summary):
             return None
         initializers = [node.name for node in sharded.node if node.name == "graphshard/init"]
         graph = import_graph(sharded, [*self._fetches(), *initializers, *map(str, self.inputs())])
-        session = open_session(graph, math.prod(self.mesh.values()), "grappler" in self.quirks)
-        return self._run(session, initializers)
+        with open_session(graph, self._devices(), "grappler" in self.quirks) as session:
+            session.run(initializers)
+            return self._run(in_session(session))

@@ -28,6 +28,7 @@ class Verdict:
     kind: str
     message: str = ""
     ops: set = field(default_factory=set)
+    quirks: tuple = ()
 
 
 class CompilerError(Exception):
@@ -48,6 +49,10 @@ class Compiler:
         """The output, and the summary."""
         model, out = self.folder / "in.pb", self.folder / "out.pb"
         model.write_bytes(graph_def.SerializeToString())
+        summary = self.on_files(verb, model, out, *arguments)
+        return v1.GraphDef.FromString(out.read_bytes()), summary
+
+    def on_files(self, verb, model, out, *arguments):
         words = [self.command, verb, model, "-o", out, "--force", "--json", *arguments]
         try:
             done = subprocess.run(words, capture_output=True, text=True, timeout=120)
@@ -56,7 +61,7 @@ class Compiler:
         if done.returncode != 0:
             raise CompilerError(f"exit {done.returncode}: {done.stderr.strip()}")
         self.announce()
-        return v1.GraphDef.FromString(out.read_bytes()), json.loads(done.stdout)
+        return json.loads(done.stdout)
 
 
 @contextlib.contextmanager
@@ -180,7 +185,7 @@ class Trial:
         if got is None:
             return Verdict(UNSPLIT)
         if not (found := differences(got, wanted)):
-            return Verdict(AGREED, ops=ops_in(graph_def))
+            return Verdict(AGREED, ops=ops_in(graph_def), quirks=self.quirks)
         with contextlib.suppress(*REFUSALS):
             if found := beyond_rounding(found, wanted, self.expected):
                 return Verdict(FAULT, f"wrong: {describe(min(found), got, wanted)}")

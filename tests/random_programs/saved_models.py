@@ -1,0 +1,62 @@
+"""A graph as a SavedModel with a signature for each call, and the two ways to load one."""
+
+import shutil
+
+import tensorflow as tf
+
+from .trial import open_session, v1
+
+
+def export(folder, session, inputs, calls, stored, is_sharded):
+    """`calls` lists the tensors that each call fetches; `stored` maps keys to variables' tensors."""
+    shutil.rmtree(folder, ignore_errors=True)
+    graph = session.graph
+
+    def described(names):
+        return {
+            name.removesuffix(":0"): v1.saved_model.build_tensor_info(
+                graph.get_tensor_by_name(name)
+            )
+            for name in names
+        }
+
+    with graph.as_default():
+        signatures = {
+            f"call{i}": v1.saved_model.build_signature_def(described(inputs), described(names))
+            for i, names in enumerate(calls)
+        }
+        saver = v1.train.Saver(stored, sharded=is_sharded, allow_empty=True)
+        builder = v1.saved_model.Builder(str(folder))
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures, saver=saver)
+        builder.save()
+
+
+class InSession:
+    def __init__(self, folder, devices, optimizes):
+        self.folder, self.session = folder, open_session(tf.Graph(), devices, optimizes)
+        with self.session.graph.as_default():
+            self.meta = v1.saved_model.load(self.session, ["serve"], str(folder))
+
+    def __call__(self, index, names, feeds):
+        ends = self.meta.signature_def[f"call{index}"]
+        return self.session.run(
+            [ends.outputs[name.removesuffix(":0")].name for name in names],
+            {ends.inputs[name.removesuffix(":0")].name: x for name, x in feeds.items()},
+        )
+
+    def checkpoint(self, keys):
+        saver, prefix = self.meta.saver_def, str(self.folder / "checkpoint")
+        self.session.run(saver.save_tensor_name, {saver.filename_tensor_name: prefix})
+        reader = tf.train.load_checkpoint(prefix)
+        return [reader.get_tensor(key) for key in keys]
+
+
+def as_functions(folder):
+    loaded = tf.saved_model.load(str(folder))
+
+    def call(index, names, feeds):
+        inputs = {name.removesuffix(":0"): tf.constant(x) for name, x in feeds.items()}
+        results = loaded.signatures[f"call{index}"](**inputs)
+        return [results[name.removesuffix(":0")].numpy() for name in names]
+
+    return call
