@@ -21,6 +21,15 @@ enum class Effect : uint8_t {
   kDrawsOnce,
 };
 
+inline bool draws(Effect effect) {
+  return effect == Effect::kDrawsNumbers || effect == Effect::kDrawsOnce;
+}
+
+// Of a stateful random op: whether its numbers are the same in each session.
+inline bool is_seeded(const Node& node) {
+  return node.attr("seed").integer() != 0 || node.attr("seed2").integer() != 0;
+}
+
 using DescribeFunction = void (*)(OpContext&);
 
 // One row of an op table: ops that share a description.

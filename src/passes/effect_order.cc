@@ -1,6 +1,7 @@
 #include "passes/effect_order.h"
 
 #include <algorithm>
+#include <bit>
 #include <deque>
 #include <map>
 
@@ -22,15 +23,63 @@ bool is_ordered(const Node& node) {
   const bool acts =
       node.is_stateful() || std::any_of(node.inputs().begin(), node.inputs().end(), is_reference);
   if (!acts) return false;
-  const Effect effect = declared_effect(node);
-  return effect != Effect::kDrawsNumbers && effect != Effect::kDrawsOnce;
+  return !draws(declared_effect(node));
 }
 
-// The accesses to one variable since its last write.
-struct History {
-  Node* write = nullptr;
-  std::vector<Node*> reads;
-  Node* plain_read = nullptr;
+bool has_seeded_draw(const Node& node) {
+  for (Function* region : regions_of(node)) {
+    for (const Node* inner : region->body().nodes()) {
+      if (has_seeded_draw(*inner)) return true;
+    }
+  }
+  return node.is_stateful() && draws(declared_effect(node)) && is_seeded(node);
+}
+
+constexpr uint64_t kAllResults = ~uint64_t{0};
+
+// The accesses to one variable, by the results that allow them. An access waits only for those
+// that all its own results allow, which include all that the model makes it wait for.
+class History {
+ public:
+  void wait_for_writes(Node& node, uint64_t results) const {
+    for (const auto& [others, earlier] : groups_) {
+      if ((results & ~others) == 0 && earlier.write != nullptr) node.add_control(earlier.write);
+    }
+  }
+
+  void read(Node& node, uint64_t results) {
+    wait_for_writes(node, results);
+    groups_[results].reads.push_back(&node);
+    groups_[results].last_access = ++time_;
+  }
+
+  void write(Node& node, uint64_t results) {
+    Group& own = groups_[results];
+    for (auto& [others, earlier] : groups_) {
+      earlier.plain_read = nullptr;
+      if ((results & ~others) != 0 || earlier.last_access < own.last_write) continue;
+      if (earlier.write != nullptr && earlier.reads.empty()) node.add_control(earlier.write);
+      for (Node* read : earlier.reads) node.add_control(read);
+    }
+    ++time_;
+    own = {&node, {}, nullptr, time_, time_};
+  }
+
+  // A ReadVariableOp that no write has followed.
+  Node*& plain_read(uint64_t results) { return groups_[results].plain_read; }
+
+ private:
+  // Its last write, and what has come since.
+  struct Group {
+    Node* write = nullptr;
+    std::vector<Node*> reads;
+    Node* plain_read = nullptr;
+    size_t last_write = 0;
+    size_t last_access = 0;
+  };
+
+  std::map<uint64_t, Group> groups_;
+  size_t time_ = 0;
 };
 
 }  // namespace
@@ -53,16 +102,34 @@ void EffectOrder::note_needs(Function& entry, const std::vector<Node*>& order) {
     const uint64_t own = needs[(*at)->id()];
     for (const Value input : (*at)->inputs()) needs[input.node->id()] |= own;
     for (const Node* control : (*at)->controls()) needs[control->id()] |= own;
-    if (own != all && is_ordered(**at)) needed_by_[*at] = own;
   }
+  std::vector<uint64_t> allowed(needs.size(), all);
+  for (Node* node : order) {
+    uint64_t& own = allowed[node->id()];
+    for (const Value input : node->inputs()) own &= allowed[input.node->id()];
+    for (const Node* control : node->controls()) own &= allowed[control->id()];
+    const bool has_place = is_ordered(*node);
+    const bool acts = has_place && has_effect(*node);
+    const bool only_draws = !acts && has_seeded_draw(*node);
+    if (only_draws) seeded_draws_[&entry].push_back(node);
+    if (acts || only_draws) own = needs[node->id()];
+    if (own != all && (only_draws || has_place)) allowed_by_[node] = own;
+  }
+}
+
+uint64_t EffectOrder::results_allowing(const Node& node) const {
+  const auto found = allowed_by_.find(&node);
+  return found == allowed_by_.end() ? kAllResults : found->second;
 }
 
 void EffectOrder::note_and_unlink(Function& region, const std::vector<Node*>& needed) {
   std::vector<int> waiting(region.body().id_limit(), -1);
   std::deque<Node*> ready;
-  std::deque<Node*> ready_effects;
+  // Those that more results allow come first, so that the others may wait for them.
+  std::multimap<int, Node*> ready_effects;
   const auto release = [&](Node* node) {
-    (has_effect(*node) ? ready_effects : ready).push_back(node);
+    if (!has_effect(*node)) return ready.push_back(node);
+    ready_effects.emplace(-std::popcount(results_allowing(*node)), node);
   };
   for (Node* node : needed) {
     waiting[node->id()] = node->num_inputs() + static_cast<int>(node->controls().size());
@@ -72,9 +139,9 @@ void EffectOrder::note_and_unlink(Function& region, const std::vector<Node*>& ne
   bool has_effects = false;
   while (!ready.empty() || !ready_effects.empty()) {
     has_effects |= ready.empty();
-    std::deque<Node*>& queue = ready.empty() ? ready_effects : ready;
-    Node* node = queue.front();
-    queue.pop_front();
+    if (ready.empty()) ready.push_back(ready_effects.extract(ready_effects.begin()).mapped());
+    Node* node = ready.front();
+    ready.pop_front();
     if (is_ordered(*node)) sequence.push_back(node);
     for (const Use use : node->uses()) {
       if (--waiting[use.user->id()] == 0) release(use.user);
@@ -90,6 +157,8 @@ void EffectOrder::note_and_unlink(Function& region, const std::vector<Node*>& ne
 std::vector<Node*> EffectOrder::effects(const Function& region) const {
   std::vector<Node*> found = sequences_.at(&region);
   std::erase_if(found, [&](const Node* node) { return node->is_removed() || !has_effect(*node); });
+  if (const auto drawn = seeded_draws_.find(&region); drawn != seeded_draws_.end())
+    found.insert(found.end(), drawn->second.begin(), drawn->second.end());
   return found;
 }
 
@@ -122,12 +191,13 @@ EffectOrder::Footprint EffectOrder::footprint_of(Node& node,
 void EffectOrder::link(Function& region, const std::vector<Variable>& variables) {
   Footprint all;
   std::map<int64_t, History> histories;
-  Node* last_other = nullptr;
+  History others;
   for (Node* node : sequences_.at(&region)) {
     if (node->is_removed()) continue;
     const Footprint own = footprint_of(*node, variables);
+    const uint64_t results = results_allowing(*node);
     if (node->is("ReadVariableOp") && !own.reads.empty()) {
-      Node*& same = histories[*own.reads.begin()].plain_read;
+      Node*& same = histories[*own.reads.begin()].plain_read(results);
       if (same != nullptr) {
         region.body().replace_all_uses(node, same);
         region.body().remove(node);
@@ -136,31 +206,24 @@ void EffectOrder::link(Function& region, const std::vector<Variable>& variables)
       same = node;
     }
     for (const int64_t variable : own.reads) {
-      if (own.writes.contains(variable)) continue;
-      History& history = histories[variable];
-      if (history.write != nullptr) node->add_control(history.write);
-      history.reads.push_back(node);
+      if (!own.writes.contains(variable)) histories[variable].read(*node, results);
     }
-    for (const int64_t variable : own.writes) {
-      History& history = histories[variable];
-      if (history.write != nullptr && history.reads.empty()) node->add_control(history.write);
-      for (Node* read : history.reads) node->add_control(read);
-      history = {node, {}, nullptr};
-    }
+    for (const int64_t variable : own.writes) histories[variable].write(*node, results);
     // A failed assertion must still keep the updates behind it from happening.
-    const bool acts = own.has_other_effect || !own.writes.empty();
-    if (acts && last_other != nullptr) node->add_control(last_other);
-    if (own.has_other_effect) last_other = node;
+    if (own.has_other_effect) {
+      others.write(*node, results);
+    } else if (!own.writes.empty()) {
+      others.wait_for_writes(*node, results);
+    }
     all.reads.insert(own.reads.begin(), own.reads.end());
     all.writes.insert(own.writes.begin(), own.writes.end());
+    all.has_other_effect |= own.has_other_effect;
   }
   for (Node* effect : effects(region)) {
     Node* result = region.add_control_result(effect);
-    if (const auto needs = needed_by_.find(effect); needs != needed_by_.end()) {
-      result->set_attr(kNeededByAttr, attr::integer(static_cast<int64_t>(needs->second)));
-    }
+    if (const uint64_t results = results_allowing(*effect); results != kAllResults)
+      result->set_attr(kNeededByAttr, attr::integer(static_cast<int64_t>(results)));
   }
-  all.has_other_effect = last_other != nullptr;
   footprints_[&region] = std::move(all);
 }
 

@@ -16,14 +16,16 @@ class EffectOrder {
   // Notes an order of the region's stateful nodes that its edges allow, reads as early as they can
   // be, and then removes all control edges. The regions inside it must have been noted.
   void note_and_unlink(Function& region, const std::vector<Node*>& needed);
-  // Before that, for an entry: notes which results bring which effects about.
+  // Before that, for an entry: notes which results bring which effects about. To move a seeded
+  // random op on counts as one.
   void note_needs(Function& entry, const std::vector<Node*>& order);
 
   // The noted nodes that must run, whether or not their results are used.
   std::vector<Node*> effects(const Function& region) const;
 
   // Adds the fewest control edges that keep the noted order, here and in the regions inside, and
-  // merges the reads of a variable that no write separates. Variables must have been named.
+  // merges the reads of a variable that no write separates. No edge makes a result bring about an
+  // effect that it did not. Variables must have been named.
   void link(Function& region, const std::vector<Variable>& variables);
 
  private:
@@ -34,11 +36,13 @@ class EffectOrder {
   };
 
   bool has_effect(const Node& node) const;
+  uint64_t results_allowing(const Node& node) const;
   Footprint footprint_of(Node& node, const std::vector<Variable>& variables);
 
   absl::flat_hash_map<const Function*, std::vector<Node*>> sequences_;
-  // For the nodes of entries that not all results need.
-  absl::flat_hash_map<const Node*, uint64_t> needed_by_;
+  // For nodes of entries: the results that need all effects up to the node, unless all results do.
+  absl::flat_hash_map<const Node*, uint64_t> allowed_by_;
+  absl::flat_hash_map<const Function*, std::vector<Node*>> seeded_draws_;
   absl::flat_hash_map<const Function*, bool> has_effects_;
   absl::flat_hash_map<const Function*, Footprint> footprints_;
 };

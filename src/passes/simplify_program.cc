@@ -57,6 +57,7 @@ class Simplifier {
   void run() {
     for (const Entry& entry : program_.entries) {
       const std::vector<Node*> nodes = region_order(*entry.function);
+      forward_inner_identities(nodes);
       order_.note_needs(*entry.function, nodes);
       forward_identities(*entry.function, nodes);
       name_variables(*entry.function);
@@ -67,11 +68,18 @@ class Simplifier {
   }
 
  private:
+  void forward_inner_identities(const std::vector<Node*>& nodes) {
+    for (const Node* node : nodes) {
+      for (Function* inner : regions_of(*node)) {
+        const std::vector<Node*> inner_nodes = region_order(*inner);
+        forward_inner_identities(inner_nodes);
+        forward_identities(*inner, inner_nodes);
+      }
+    }
+  }
+
   // Sources come first in `nodes`, so that each use is rewired once however long a chain is.
   void forward_identities(Function& region, const std::vector<Node*>& nodes) {
-    for (const Node* node : nodes) {
-      for (Function* inner : regions_of(*node)) forward_identities(*inner, region_order(*inner));
-    }
     order_.note_and_unlink(region, nodes);
     for (Node* node : nodes) {
       if (has_regions(*node)) forward_unchanged_values(*node);

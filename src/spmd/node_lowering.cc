@@ -117,7 +117,7 @@ void NodeLowering::run() {
   } else if (has_code && (rule_.always_lowers || needs_code())) {
     find_lowering(rule_.lowering)(*this);
   } else if (const OpRow* row = runs_once_ ? find_op_row(node_.op()) : nullptr;
-             row != nullptr && row->effect == Effect::kDrawsOnce) {
+             row != nullptr && draws(row->effect)) {
     draw_once(*this);
   } else {
     run_kernel();

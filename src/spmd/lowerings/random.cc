@@ -1,5 +1,6 @@
 // TensorFlow's random ops are Philox: block i of a tensor's numbers is a function of a key and of a
 // counter plus i. A shard of rows starts the op's stateless twin at its own block.
+#include "ops/description.h"
 #include "spmd/lowerings.h"
 
 namespace graphshard {
@@ -33,7 +34,7 @@ Value reserve_blocks(NodeLowering& n, Size count) {
   const Value used = b.once("LookupTableFindV2", {table, b.scalar(stream), b.scalar(0)});
   const Value moved =
       b.once("AddV2", {used, b.scalar(b.multiply(count, kBlocksReservedForEachElement))});
-  Node* store = b.once("LookupTableInsertV2", {table, b.scalar(stream), moved}).node;
+  Node* store = n.in_order(b.once("LookupTableInsertV2", {table, b.scalar(stream), moved}).node);
   const Value first = b.once("Identity", {used});
   first.node->add_control(store);
   return first;
@@ -49,11 +50,9 @@ Stream stream_of(NodeLowering& n, Size count) {
     Node* scrambled = b.node("StatelessRandomGetKeyCounter", {n.operands[1]});
     return {scrambled->output(0), bitcast(b, scrambled->output(1), DataType::kInt64), philox};
   }
-  const int64_t seed = node.attr("seed").integer();
-  const int64_t seed2 = node.attr("seed2").integer();
-  if (seed != 0 || seed2 != 0) {
-    return {b.integers({seed}, DataType::kUint64),
-            b.vector({Size(reserve_blocks(n, count)), seed2}), philox};
+  if (is_seeded(node)) {
+    return {b.integers({node.attr("seed").integer()}, DataType::kUint64),
+            b.vector({Size(reserve_blocks(n, count)), node.attr("seed2").integer()}), philox};
   }
   const Value drawn =
       b.once("RandomUniformInt", {b.integers({3}), b.scalar(0), b.scalar(INT64_MAX)});
@@ -117,9 +116,8 @@ void random_numbers(NodeLowering& n) {
     shape[along] = n.extent(result, along);
     n.set_elements(0, shape);
   }
-  const bool is_seeded = node.attr("seed").integer() != 0 || node.attr("seed2").integer() != 0;
   const bool has_copies = layout.split_axes() != n.mesh().splitting_axes().mask();
-  if (node.is_stateful() ? !is_seeded && !has_copies : along < 0) {
+  if (node.is_stateful() ? !is_seeded(node) && !has_copies : along < 0) {
     n.run_kernel();
     return;
   }
