@@ -21,9 +21,11 @@ void shape_query(OpContext& c) {
   c.always_lower_with("shape_query");
 }
 
+// An element of a Reshape's shape that is, or may be, -1.
+bool is_open(Dim size) { return size.is_unknown() || size.scale < 0; }
+
 Dims reshaped_sizes(OpContext& c, Dim total) {
   Dims sizes = c.elements(1);
-  const auto is_open = [](Dim size) { return size.is_unknown() || size.scale < 0; };
   if (std::count_if(sizes.begin(), sizes.end(), is_open) == 1) {
     Dim& open = *std::find_if(sizes.begin(), sizes.end(), is_open);
     open = 1;
@@ -36,6 +38,25 @@ Dims reshaped_sizes(OpContext& c, Dim total) {
     fail_at(c.node(), "it reshapes {} elements into {}", total.scale, given.scale);
   }
   return sizes;
+}
+
+// Beside a size of 0, an open size does not follow from the number of elements: the kernel leaves
+// the zeros out of both shapes. That comes to the same if both have the same run-time sizes.
+bool may_differ_if_empty(const Dims& from, const Dims& given, const Dims& to) {
+  const auto at_run_time = [](Dims sizes) {
+    const auto is_no_symbol = [](Dim size) { return size.is_static() || is_open(size); };
+    sizes.erase(std::remove_if(sizes.begin(), sizes.end(), is_no_symbol), sizes.end());
+    return sizes;
+  };
+  const auto* open = std::find_if(given.begin(), given.end(), is_open);
+  if (open == given.end()) return false;
+  const Dim size = to[open - given.begin()];
+  if (size.is_unknown()) return true;
+  const Dims before = at_run_time(from);
+  const Dims after = at_run_time(given);
+  return !after.empty() &&
+         (!open->is(-1) || size.is(0) ||
+          !std::is_permutation(before.begin(), before.end(), after.begin(), after.end()));
 }
 
 // Two dimensions, one on each side, share a factor if each begins a run of the same elements.
@@ -71,6 +92,7 @@ void reshape(OpContext& c) {
   c.bind(0, operand);
   c.shape_operand(1, result);
   c.result(0, result);
+  if (may_differ_if_empty(from, c.elements(1), to)) c.always_lower_with("open_reshape");
   c.set_linearity(Linearity::kInFirst);
 }
 

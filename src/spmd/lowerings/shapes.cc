@@ -4,16 +4,19 @@
 namespace graphshard {
 namespace {
 
-Value known_contents_of(NodeLowering& n, int result) {
-  const Facts& facts = n.facts(n.result_tensor(result));
-  const DataType type = n.node().output(result).type();
-  std::vector<Size> elements;
-  for (const Dim element : facts.contents) elements.push_back(n.builder().global_size(element));
-  return facts.rank() == 0 ? n.builder().scalar(elements[0], type)
-                           : n.builder().vector(elements, type);
+std::vector<Size> global_sizes(LocalBuilder& b, std::span<const Dim> dims) {
+  std::vector<Size> sizes;
+  for (const Dim size : dims) sizes.push_back(b.global_size(size));
+  return sizes;
 }
 
-void known_contents(NodeLowering& n) { n.results = {known_contents_of(n, 0)}; }
+void known_contents(NodeLowering& n) {
+  const Facts& facts = n.facts(n.result_tensor());
+  const DataType type = n.node().output().type();
+  const std::vector<Size> elements = global_sizes(n.builder(), facts.contents);
+  n.results = {facts.rank() == 0 ? n.builder().scalar(elements[0], type)
+                                 : n.builder().vector(elements, type)};
+}
 
 void shape_query(NodeLowering& n) {
   LocalBuilder& b = n.builder();
@@ -27,16 +30,54 @@ void shape_query(NodeLowering& n) {
                op == "Rank" ? NewAttrs() : NewAttrs{{"out_type", attr::type(type)}}));
       continue;
     }
-    std::vector<Size> sizes;
-    Size count = 1;
-    for (const Dim size : n.facts(i).dims) {
-      sizes.push_back(b.global_size(size));
-      if (n.node().is("Size")) count = b.multiply(count, sizes.back());
-    }
-    if (n.node().is("Rank")) count = std::ssize(sizes);
+    const std::vector<Size> sizes = global_sizes(b, n.facts(i).dims);
+    Size count = n.node().is("Rank") ? std::ssize(sizes) : 1;
+    for (size_t d = 0; d < sizes.size() && n.node().is("Size"); ++d)
+      count = b.multiply(count, sizes[d]);
     n.results.push_back(n.node().op().starts_with("Shape") ? b.vector(sizes, type)
                                                            : b.scalar(count, type));
   }
+}
+
+// The shape that a Reshape's kernel would give the whole tensor.
+Value reshaped_whole(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const Value given = b.vector(n.elements(1));
+  const auto product = [&](Value sizes, Value least) {
+    return Size(b.reduce("Prod", b.op("Maximum", {sizes, least}), {0}, false));
+  };
+  const Value has_zero = b.reduce("Any", b.op("Equal", {given, b.scalar(0)}), {0}, false);
+  const Size open = b.floor_divide(
+      product(b.vector(global_sizes(b, n.sizes(0))), b.cast(has_zero, DataType::kInt64)),
+      product(given, b.scalar(1)));
+  return b.op("SelectV2", {b.op("Equal", {given, b.scalar(-1)}), open.value, given});
+}
+
+// An empty shard cannot tell what -1 stands for. And where its size was taken to be known, all that
+// follows is cut by that: a call in which it is another must fail.
+void open_reshape(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const ShapeOperand& shape = n.rule().shape_operands[0];
+  const auto is_unknown = [](const ShapeOperand::Element& e) { return e.size.is_unknown(); };
+  if (std::none_of(shape.elements.begin(), shape.elements.end(), is_unknown)) {
+    const Value whole = reshaped_whole(n);
+    const Value assumed = b.vector(global_sizes(b, n.sizes(n.result_tensor())));
+    const Value message = b.string(fmt::format(
+        "'{}' gives an empty tensor a shape that its sizes in other calls do not lead to:",
+        n.node().origin().node));
+    const Value agrees = b.reduce("All", b.op("Equal", {whole, assumed}), {0}, false);
+    Node* check = b.node("Assert", {agrees, message, whole}, {{"summarize", attr::integer(-1)}});
+    return n.run_kernel()->add_control(check);
+  }
+  if (!n.layout(0).cuts().empty()) {
+    const Value whole = reshaped_whole(n);
+    std::vector<Size> local = n.local_shape(shape);
+    for (int d = 0; d < std::ssize(local); ++d) {
+      if (is_unknown(shape.elements[d])) local[d] = b.element(whole, d);
+    }
+    n.set_elements(1, local);
+  }
+  n.run_kernel();
 }
 
 void squeeze(NodeLowering& n) {
@@ -145,6 +186,7 @@ void with_hidden_shapes(NodeLowering& n) {
 LoweringTable shape_lowerings() {
   return {{"shape_query", shape_query},
           {"known_contents", known_contents},
+          {"open_reshape", open_reshape},
           {"squeeze", squeeze},
           {"diagonal", diagonal},
           {"kernel", kernel},
