@@ -6,7 +6,8 @@ namespace {
 
 // Binds the operands `first` and `first + 1`, which give the range, and returns their axes.
 Axes bind_range(OpContext& c, const Axes& axes, int first) {
-  const int64_t along = c.attr(c.node().has_attr("axis") ? "axis" : "quantization_axis").integer();
+  const bool is_uniform = c.node().op().starts_with("Uniform");
+  const int64_t along = c.attr(is_uniform ? "quantization_axis" : "axis").integer();
   if (along == -1) return {};
   Axes channel = {axes[c.axis(along, axes.size())]};
   for (const int operand : {first, first + 1}) c.bind(operand, channel);

@@ -91,8 +91,10 @@ void top_k(OpContext& c) {
   c.require_rank(0, 1, INT32_MAX);
   Axes axes = c.operand(0);
   const Dim k = c.num_operands() > 1 ? c.scalar(1) : Dim(c.attr("k").integer());
-  // Sorting a whole row gains nothing from each shard's best.
-  if (k.is_static() && k != axes.back().size) c.needs_code(axes.back());
+  // Sorting a whole row gains nothing from each shard's best, and only the kernel knows the order
+  // that it leaves unsorted results in.
+  if (k.is_static() && k != axes.back().size && c.attr("sorted").boolean())
+    c.needs_code(axes.back());
   axes.back() = OpContext::whole(k);
   c.result(0, axes);
   c.result(1, axes);

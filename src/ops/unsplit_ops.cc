@@ -36,8 +36,15 @@ void to_bool(OpContext& c) {
 }
 
 void lookup(OpContext& c) {
-  c.result(0,
-           OpContext::whole(c.rank(2) == 0 ? c.dims(1) : throw NoRule{"its values are vectors"}));
+  if (c.rank(2) > 0) throw NoRule{"its values are vectors"};
+  // Only such a table can have vectors for keys, as its empty key then is.
+  const Node& table = *c.node().input(0).node;
+  if (table.op().find("DenseHashTable") != std::string_view::npos) {
+    const Node& key = *table.input(0).node;
+    if (!key.is("Const") || key.attr("value").tensor().shape() != StaticShape::of({}))
+      throw NoRule{"its keys may be vectors"};
+  }
+  c.result(0, OpContext::whole(c.dims(1)));
 }
 
 // An attr that gives a size only if it is positive.
@@ -75,15 +82,15 @@ void diagonal_tensor(OpContext& c) {
 }
 
 void reduce_sparse(OpContext& c) {
-  Axes axes = OpContext::whole(c.elements(2));
-  std::vector<bool> is_reduced(axes.size());
-  for (const int64_t index : c.integers(3)) is_reduced[c.axis(index, axes.size())] = true;
-  Axes kept;
-  for (size_t d = 0; d < axes.size(); ++d) {
-    if (!is_reduced[d]) kept.push_back(axes[d]);
-    if (is_reduced[d] && c.attr("keep_dims").boolean()) kept.push_back(OpContext::whole(1));
+  const Dims sizes = c.elements(2);
+  std::vector<bool> is_reduced(sizes.size());
+  for (const int64_t index : c.integers(3)) is_reduced[c.axis(index, sizes.size())] = true;
+  Dims kept;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (!is_reduced[d] || c.attr("keep_dims").boolean())
+      kept.push_back(is_reduced[d] ? 1 : sizes[d]);
   }
-  c.result(0, kept);
+  c.result(0, OpContext::whole(kept));
 }
 
 // Each partition but a first size adds a dimension to the values.
@@ -155,9 +162,8 @@ OpFamily unsplit_ops() {
           {"Diag", diagonal_tensor, ""},
           {"UniqueV2 UniqueWithCountsV2", unique_along_axis, ""},
           {"ComputeAccidentalHits ListDiff NonMaxSuppression NonMaxSuppressionV2 "
-           "NonMaxSuppressionV3 "
-           "NonMaxSuppressionWithOverlaps RaggedRange SparseAddGrad SparseSliceGrad StringNGrams "
-           "UnicodeDecode UnicodeDecodeWithOffsets UnicodeEncode",
+           "NonMaxSuppressionV3 NonMaxSuppressionWithOverlaps RaggedRange SparseAddGrad "
+           "SparseSliceGrad StringNGrams UnicodeDecode UnicodeDecodeWithOffsets UnicodeEncode",
            "- -> _"},
           {"NonMaxSuppressionV4 SparseFillEmptyRowsGrad", "- -> _, "},
           {"NonMaxSuppressionV5", "- -> _, _, "},
@@ -168,8 +174,8 @@ OpFamily unsplit_ops() {
            "_ r, - -> _ r, _, r; unsplit"},
           {"SparseCross SparseCrossHashed SparseCrossV2", "- -> _ 2, _, 2"},
           {"DenseToDenseSetOperation DenseToSparseSetOperation DeserializeManySparse "
-           "DeserializeSparse "
-           "SparseReduceMaxSparse SparseReduceSumSparse SparseToSparseSetOperation",
+           "DeserializeSparse SparseReduceMaxSparse SparseReduceSumSparse "
+           "SparseToSparseSetOperation",
            "- -> _ _, _, _"},
           {"SparseReduceMax SparseReduceSum", reduce_sparse, ""},
           {"SparseTensorDenseAdd", "-, -, -, ... -> ...; unsplit"},
