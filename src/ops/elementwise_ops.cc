@@ -95,11 +95,10 @@ OpFamily elementwise_ops() {
           {"Abs Acos Acosh Angle Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e "
            "BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Bucketize "
            "Cast Ceil CheckNumerics CheckNumericsV2 ComplexAbs Cos Cosh DataFormatDimMap Dawsn "
-           "Digamma Elu Erf Erfc "
-           "Erfinv Exp Expint Expm1 FakeQuantWithMinMaxArgs Floor FresnelCos FresnelSin Inv Invert "
-           "IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot Ndtri OnesLike "
-           "PopulationCount Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh "
-           "Softplus Softsign Spence Sqrt Square Tan Tanh",
+           "Digamma Elu Erf Erfc Erfinv Exp Expint Expm1 FakeQuantWithMinMaxArgs Floor FresnelCos "
+           "FresnelSin Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot Ndtri "
+           "OnesLike PopulationCount Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin "
+           "Sinh Softplus Softsign Spence Sqrt Square Tan Tanh",
            "... -> ..."},
           {"Conj DeepCopy Imag Neg Real Snapshot", "... -> ...; linear"},
           {"Identity PreventGradient StopGradient", identity, "... -> ...; linear"},
@@ -126,9 +125,9 @@ OpFamily elementwise_ops() {
           {"FakeQuantWithMinMaxVars", "..., - -> ..."},
           {"FakeQuantWithMinMaxVarsPerChannel", "... c, c -> ... c"},
           {"AsString DecodeBase64 DecodeCompressed DecodeJSONExample EncodeBase64 "
-           "StaticRegexFullMatch StaticRegexReplace "
-           "StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast "
-           "StringToHashBucketStrong StringToNumber StringUpper UnicodeScript UnicodeTranscode",
+           "StaticRegexFullMatch StaticRegexReplace StringLength StringLower StringStrip "
+           "StringToHashBucket StringToHashBucketFast StringToHashBucketStrong StringToNumber "
+           "StringUpper UnicodeScript UnicodeTranscode",
            "... -> ..."},
           {"RegexFullMatch RegexReplace", "..., - -> ..."},
       }};

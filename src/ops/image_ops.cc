@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "ops/families.h"
+#include "ops/window_geometry.h"
 
 namespace graphshard {
 namespace {
@@ -73,7 +74,7 @@ Blocks blocks_of(OpContext& c, Dim count, Dim block) {
 void move_between_space_and_depth(OpContext& c) {
   if (c.rank(0) != 4) throw NoRule{"its image has an unusual rank"};
   const bool to_depth = c.node().is("SpaceToDepth");
-  const size_t channel = c.attr("data_format").string().starts_with("NC") ? 1 : 3;
+  const size_t channel = channel_dimension(c.node(), 4);
   const Dim block = c.attr("block_size").integer();
   const Dim area = c.symbols().multiply(block, block);
   const Dims& sizes = c.dims(0);

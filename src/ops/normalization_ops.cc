@@ -1,4 +1,5 @@
 #include "ops/families.h"
+#include "ops/window_geometry.h"
 
 namespace graphshard {
 namespace {
@@ -6,10 +7,9 @@ namespace {
 // The kernel would take its statistics from one shard, and gives NaN for an empty one.
 Axis bind_batch_norm(OpContext& c, const Axes& image) {
   c.require_rank(0, 4, 5);
-  const size_t channel = c.attr("data_format").string().starts_with("NC") ? 1 : image.size() - 1;
   for (const Axis& axis : image) c.needs_code(axis);
   c.result(0, image);
-  return image[channel];
+  return image[channel_dimension(c.node(), image.size())];
 }
 
 // Vectors that the op has no use for may be empty.

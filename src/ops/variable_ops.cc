@@ -1,3 +1,5 @@
+#include "ops/variable_ops.h"
+
 #include "ops/families.h"
 
 namespace graphshard {
@@ -81,9 +83,7 @@ void apply_dense(OpContext& c) {
 void update_rows(OpContext& c) {
   const Axes axes = c.held(0);
   if (axes.empty()) fail_at(c.node(), "it needs a variable that has rows");
-  int indices = 1;
-  const std::vector<ArgSignature>& inputs = c.node().signature()->inputs;
-  while (inputs[indices].name != "indices") ++indices;
+  const int indices = indices_operand(c.node());
   for (int i = 1; i < c.num_operands(); ++i) {
     if (c.node().input(i).type() == DataType::kResource) {
       c.bind_held(i, axes);
@@ -97,6 +97,12 @@ void update_rows(OpContext& c) {
 }
 
 }  // namespace
+
+int indices_operand(const Node& node) {
+  int operand = 1;
+  while (node.signature()->inputs[operand].name != "indices") ++operand;
+  return operand;
+}
 
 OpFamily variable_ops() {
   constexpr std::string_view kAll = "all dimensions";
@@ -115,19 +121,17 @@ OpFamily variable_ops() {
           {"ResourceApplyAdaMax ResourceApplyAdadelta ResourceApplyAdagrad ResourceApplyAdagradDA "
            "ResourceApplyAdagradV2 ResourceApplyAdam ResourceApplyAdamWithAmsgrad "
            "ResourceApplyAddSign ResourceApplyCenteredRMSProp ResourceApplyFtrl "
-           "ResourceApplyFtrlV2 "
-           "ResourceApplyGradientDescent ResourceApplyKerasMomentum ResourceApplyMomentum "
-           "ResourceApplyPowerSign ResourceApplyProximalAdagrad "
+           "ResourceApplyFtrlV2 ResourceApplyGradientDescent ResourceApplyKerasMomentum "
+           "ResourceApplyMomentum ResourceApplyPowerSign ResourceApplyProximalAdagrad "
            "ResourceApplyProximalGradientDescent ResourceApplyRMSProp",
            apply_dense, kAll, Effect::kWritesVariables},
           {"ResourceScatterAdd ResourceScatterDiv ResourceScatterMax ResourceScatterMin "
            "ResourceScatterMul ResourceScatterSub ResourceScatterUpdate "
-           "ResourceSparseApplyAdadelta "
-           "ResourceSparseApplyAdagrad ResourceSparseApplyAdagradDA ResourceSparseApplyAdagradV2 "
-           "ResourceSparseApplyCenteredRMSProp ResourceSparseApplyFtrl ResourceSparseApplyFtrlV2 "
-           "ResourceSparseApplyKerasMomentum ResourceSparseApplyMomentum "
-           "ResourceSparseApplyProximalAdagrad ResourceSparseApplyProximalGradientDescent "
-           "ResourceSparseApplyRMSProp",
+           "ResourceSparseApplyAdadelta ResourceSparseApplyAdagrad ResourceSparseApplyAdagradDA "
+           "ResourceSparseApplyAdagradV2 ResourceSparseApplyCenteredRMSProp "
+           "ResourceSparseApplyFtrl ResourceSparseApplyFtrlV2 ResourceSparseApplyKerasMomentum "
+           "ResourceSparseApplyMomentum ResourceSparseApplyProximalAdagrad "
+           "ResourceSparseApplyProximalGradientDescent ResourceSparseApplyRMSProp",
            update_rows, kRows, Effect::kWritesVariables},
           {"RestoreV2", restore, "each device reads its own slices"},
           {"SaveV2", save, "each device writes its own slices"},

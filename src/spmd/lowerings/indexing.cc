@@ -1,4 +1,5 @@
 // An index that is out of range for the whole tensor stays so for a shard, and fails as it did.
+#include "ops/variable_ops.h"
 #include "spmd/lowerings.h"
 
 namespace graphshard {
@@ -82,16 +83,21 @@ Value with_trailing(LocalBuilder& b, Value tensor, int count) {
   return tensor;
 }
 
+// The indices of other shards become `spare`, and those out of range -1.
+Value redirected(LocalBuilder& b, const LocalIndices& local, Size spare) {
+  const DataType type = local.offsets.type();
+  const Value missing =
+      b.op("SelectV2", {local.is_elsewhere, b.scalar(spare, type), b.integer(-1, type)});
+  return b.op("SelectV2", {local.is_here, local.offsets, missing});
+}
+
 void gather(NodeLowering& n) {
   LocalBuilder& b = n.builder();
   const int along = n.node().num_inputs() > 2 ? n.dimension_in(2, 0) : 0;
   auto batch_dims = static_cast<int>(n.node().attr("batch_dims").integer());
   if (batch_dims < 0) batch_dims += n.rank(1);
   const LocalIndices local = localize(n, n.operands[1], 0, along);
-  const DataType index_type = local.offsets.type();
-  const Value missing =
-      b.op("SelectV2", {local.is_elsewhere, b.integer(0, index_type), b.integer(-1, index_type)});
-  const Value indices = b.op("SelectV2", {local.is_here, local.offsets, missing});
+  const Value indices = redirected(b, local, 0);
   Value rows;
   if (b.may_be_shorter(n.sizes(0)[along], n.split(0, along), 1)) {
     Value source = n.operands[0];
@@ -119,10 +125,10 @@ void gather_nd(NodeLowering& n) {
   LocalBuilder& b = n.builder();
   const int64_t depth = n.sizes(1).back().scale;
   const LocalIndices local = localize_places(n, n.operands[1], 0, depth);
-  n.operands[1] =
-      b.op("SelectV2", {with_trailing(b, local.is_elsewhere, 1), b.integer(0, local.offsets.type()),
-                        b.op("SelectV2", {with_trailing(b, local.is_here, 1), local.offsets,
-                                          b.integer(-1, local.offsets.type())})});
+  n.operands[1] = redirected(
+      b,
+      {local.offsets, with_trailing(b, local.is_elsewhere, 1), with_trailing(b, local.is_here, 1)},
+      0);
   infer_attrs_from_inputs(*n.run_kernel());
   const Value is_here = with_trailing(b, local.is_here, n.rank(0) - static_cast<int>(depth));
   n.results[0] = b.op("SelectV2", {is_here, n.results[0], b.number(0, n.results[0].type())});
@@ -189,12 +195,8 @@ void sorted_segments(NodeLowering& n) {
 // The rows of other shards are read from a row of zeros, so that means count them all.
 void sparse_segments(NodeLowering& n) {
   LocalBuilder& b = n.builder();
-  const LocalIndices local = localize(n, n.operands[1], 0, 0);
-  const DataType type = local.offsets.type();
-  const Value missing =
-      b.op("SelectV2", {local.is_elsewhere, b.scalar(n.extent(0, 0), type), b.integer(-1, type)});
   n.operands[0] = b.pad(n.operands[0], n.rank(0), 0, 0, 1);
-  n.operands[1] = b.op("SelectV2", {local.is_here, local.offsets, missing});
+  n.operands[1] = redirected(b, localize(n, n.operands[1], 0, 0), n.extent(0, 0));
   n.run_kernel();
 }
 
@@ -208,8 +210,7 @@ void unsorted_segments(NodeLowering& n) {
 }
 
 void update_rows(NodeLowering& n) {
-  int indices = 1;
-  while (n.node().signature()->inputs[indices].name != "indices") ++indices;
+  const int indices = indices_operand(n.node());
   std::vector<int> values;
   for (int i = 1; i < n.node().num_inputs(); ++i) {
     if (i != indices && !n.facts(i).is_handle()) values.push_back(i);

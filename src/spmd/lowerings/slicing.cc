@@ -12,6 +12,11 @@ std::vector<Range> ranges_of(NodeLowering& n, int tensor, int dimension) {
   return shard_ranges(n.sizes(tensor)[dimension].scale, n.split(tensor, dimension), n.mesh());
 }
 
+// Whether the op does more to a dimension that is split than take it as it is.
+bool is_moved(NodeLowering& n, int tensor, int dimension) {
+  return n.rule().factors[n.rule().factor_of(tensor, dimension)].resizes;
+}
+
 // `source` says what of the operand a shard of the result needs; what lies outside is left out.
 template <typename Source>
 Value fetch_for(NodeLowering& n, int operand, int dimension, std::vector<Range> ranges,
@@ -38,9 +43,9 @@ std::vector<int> fetch_for_steps(NodeLowering& n, int source, const std::vector<
     if (step.kind != SliceStep::Kind::kIndex) ++result_dimension;
     if (step.kind != SliceStep::Kind::kRange || n.split(source, d).is_whole()) continue;
     if (step.position >= 0) positions.push_back(step.position);
-    if (!n.rule().factors[n.rule().factor_of(source, d)].resizes) continue;
-    n.operands
-        [0] = fetch_for(n, 0, d, ranges_of(n, n.result_tensor(), result_dimension), [&](Range out) {
+    if (!is_moved(n, source, d)) continue;
+    const std::vector<Range> outs = ranges_of(n, n.result_tensor(), result_dimension);
+    n.operands[0] = fetch_for(n, 0, d, outs, [&](Range out) {
       const int64_t first = step.first + out.begin * step.stride;
       const int64_t last = step.first + (out.end - 1) * step.stride;
       return out.length() == 0 ? Range() : Range{std::min(first, last), std::max(first, last) + 1};
@@ -205,7 +210,7 @@ void mirror_pad(NodeLowering& n) {
   std::vector<int> lengthened;
   for (const Layout::Cut& cut : n.layout(0).cuts()) {
     const int d = cut.dimension;
-    if (!n.rule().factors[n.rule().factor_of(0, d)].resizes) continue;
+    if (!is_moved(n, 0, d)) continue;
     const int64_t before = std::exchange(amounts[2 * static_cast<size_t>(d)], 0).number;
     const int64_t after = std::exchange(amounts[2 * static_cast<size_t>(d) + 1], 0).number;
     const int64_t end = before + n.sizes(0)[d].scale;
@@ -239,7 +244,7 @@ void tile(NodeLowering& n) {
   const int result = n.result_tensor();
   std::vector<Size> counts = n.local_shape(n.rule().shape_operands[0]);
   for (const auto& [d, split] : n.layout(0).cuts()) {
-    if (!n.rule().factors[n.rule().factor_of(0, d)].resizes) continue;
+    if (!is_moved(n, 0, d)) continue;
     const Size first = n.begin(result, d);
     const Value end = b.scalar(b.add(first, n.extent(result, d)));
     const Value places = b.op("Range", {b.scalar(first), end, b.scalar(1)});
@@ -305,7 +310,7 @@ void split(NodeLowering& n) {
 void reverse(NodeLowering& n) {
   for (const Layout::Cut& cut : n.layout(0).cuts()) {
     const int d = cut.dimension;
-    if (!n.rule().factors[n.rule().factor_of(0, d)].resizes) continue;
+    if (!is_moved(n, 0, d)) continue;
     const int64_t size = n.sizes(0)[d].scale;
     n.operands[0] = fetch_for(n, 0, d, ranges_of(n, 0, d), [&](Range out) {
       return Range{size - out.end, size - out.begin};
