@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from op_batch import open_session
 from sharding import assert_same, floats, layouts, v1
+from tensorflow.python.framework import meta_graph
 
 raw = tf.raw_ops
 DEVICES = "a=3"
@@ -14,15 +15,16 @@ DEVICES = "a=3"
 def agrees(graphshard, tmp_path):
     """agrees(function, "x=a", x=array) shards it, and compares two calls.
 
-    An input is an array, or a pair of the shape that the graph states and an array.
+    An input is an array, or a pair of the shape that the graph states and an array. `calls` lists
+    the outputs that each call fetches, if not all. Attrs that have their default are left out.
     """
 
-    def results(graph, initializers, names, feeds):
+    def results(graph, initializers, fetches, feeds):
         with open_session(graph) as session:
             session.run(initializers)
-            return [session.run({name: name for name in names}, feeds) for _ in range(2)]
+            return [session.run({name: name for name in names}, feeds) for names in fetches]
 
-    def check(function, *rules, mesh=DEVICES, flags=(), **inputs):
+    def check(function, *rules, mesh=DEVICES, flags=(), calls=None, **inputs):
         inputs = {k: x if isinstance(x, tuple) else (np.shape(x), x) for k, x in inputs.items()}
         feeds = {f"{key}:0": x for key, (_, x) in inputs.items()}
         with tf.Graph().as_default() as graph:
@@ -30,14 +32,17 @@ def agrees(graphshard, tmp_path):
             names = [tf.identity(y).name for y in tf.nest.flatten(function(**fed))]
             initializers = [w.initializer for w in v1.global_variables()]
         model, out = tmp_path / "in.pb", tmp_path / "out.pb"
-        model.write_bytes(graph.as_graph_def().SerializeToString())
+        meta = v1.MetaGraphDef(graph_def=graph.as_graph_def())
+        meta_graph.strip_graph_default_valued_attrs(meta)
+        model.write_bytes(meta.graph_def.SerializeToString())
         ends = [f"--feed={key}={key}:0" for key in inputs] + [f"--fetch={name}" for name in names]
         plan = ["--mesh", mesh, *layouts(*rules), *flags]
         graphshard("shard", model, "-o", out, "--force", *plan, *ends)
         with tf.Graph().as_default() as sharded:
             tf.import_graph_def(v1.GraphDef.FromString(out.read_bytes()), name="")
-        wanted = results(graph, initializers, names, feeds)
-        got = results(sharded, ["graphshard/init"] if initializers else [], names, feeds)
+        fetches = [[names[i] for i in call] for call in calls] if calls else [names] * 2
+        wanted = results(graph, initializers, fetches, feeds)
+        got = results(sharded, ["graphshard/init"] if initializers else [], fetches, feeds)
         for want, result in zip(wanted, got, strict=True):
             assert_same(want, result)
 
@@ -122,3 +127,91 @@ def test_a_norm_of_bytes_overflows_as_it_did(agrees):
 def test_a_reshaped_batch_meets_an_operand_that_may_broadcast(agrees, rows):
     x, y = ([None, 3, 2], floats(4, 3, 2)), ([None, 2], floats(rows, 2))
     agrees(lambda x, y: tf.reshape(x, [-1, 2]) * y, "x=a", "y=a", x=x, y=y)
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (0, 4), (2, 0)])
+def test_an_empty_shard_takes_an_open_size_from_the_whole(agrees, shape):
+    def halve(x):
+        rows = tf.reshape(x, [tf.shape(x)[0] * 3, tf.shape(x)[2]])
+        return tf.reshape(rows, [tf.shape(x)[0], 2, -1]) * 2
+
+    agrees(halve, "x=a", x=([None, 3, None], floats(shape[0], 3, shape[1])))
+
+
+def test_an_open_size_that_changes_beside_a_zero_fails_the_call(agrees):
+    def flatten(x):
+        return tf.reshape(x, [tf.shape(x)[0], -1])
+
+    def merge(x):
+        return tf.reshape(x, [tf.shape(x)[0] * 3, -1])
+
+    agrees(flatten, "x=a", x=([None, 3, 4], floats(0, 3, 4)))
+    agrees(flatten, "x=a", x=([None, None, 4], floats(0, 3, 4)))
+    agrees(merge, "x=a", x=([None, 3, 4], floats(2, 3, 4)))
+    for function, x in [(merge, floats(0, 3, 4)), (flatten, floats(0, 0, 4))]:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="gives an empty tensor a shape"):
+            agrees(function, "x=a", x=([None, x.shape[1] or None, 4], x))
+
+
+def in_a_loop(draw):
+    return lambda x: tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, draw(y)), [0, x])[1]
+
+
+def noisy(x):
+    return x + tf.random.uniform(x.shape, seed=1)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [noisy, lambda x: tf.random.shuffle(x, seed=1), in_a_loop(noisy)],
+    ids=["split", "whole", "loop"],
+)
+@pytest.mark.parametrize("waits", [False, True])
+def test_only_outputs_that_wait_for_a_seeded_op_move_it_on(agrees, draw, waits):
+    def outputs(x):
+        drawn = draw(x) * 2
+        with tf.control_dependencies([drawn] * waits):
+            return x * 3, drawn
+
+    agrees(outputs, "x=a", x=floats(7, 2), calls=[[0], [1], [0], [0, 1]])
+
+
+def test_an_output_brings_no_write_that_only_another_needs(agrees):
+    def updates(x):
+        w = variable(floats(7))
+        first = w.assign_add(x)
+        with tf.control_dependencies([first]):
+            second = w.assign(first * x)
+        return first, w.assign(x * 0), second, w.assign_sub(x * 3), w * x
+
+    agrees(updates, "x=a", x=floats(7), calls=[[0], [3], [3], [2], [4], [1], [0, 2], [3], [4]])
+
+
+def test_an_output_brings_no_check_that_only_another_needs(agrees):
+    def checked(x):
+        with tf.control_dependencies([raw.Assert(condition=False, data=[0])]):
+            failing = tf.identity(x)
+        return failing, variable(floats(7)).assign_add(x * 2)
+
+    agrees(checked, "x=a", x=floats(7), calls=[[1], [1]])
+
+
+def test_quantisation_without_an_axis_has_one_range(agrees):
+    def round_trip(x):
+        return tf.quantization.dequantize(*tf.quantization.quantize(x, -2, 2, tf.quint8))
+
+    agrees(round_trip, "x=a", x=floats(7, 2))
+
+
+def test_unsorted_best_elements_come_in_the_kernels_order(agrees):
+    agrees(lambda x: tf.math.top_k(x, 5, sorted=False), "x=_,a", x=floats(4, 20))
+
+
+def test_a_table_may_have_vectors_for_keys(agrees):
+    def look_up(keys):
+        marks = {"empty_key": np.int64([-1, -1]), "deleted_key": np.int64([-2, -2])}
+        table = raw.MutableDenseHashTableV2(**marks, value_dtype=tf.float32)
+        found = raw.LookupTableFindV2(table_handle=table, keys=keys, default_value=0.5)
+        return found * 2, raw.Shape(input=found)
+
+    agrees(look_up, "keys=a", keys=np.int64([[1, 2], [3, 4], [5, 6]]))

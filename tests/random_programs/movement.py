@@ -24,8 +24,7 @@ def reshape(s):
     if shape and s.chance(0.5):
         d = s.rng.randrange(len(shape))
         sizes = [-1 if i == d else s.number(size) for i, size in enumerate(shape)]
-        if s.add(tf.reshape, x, sizes).shape != shape:
-            raise ValueError("beside a size of 0, the manual leaves the meaning of -1 open")
+        s.add(tf.reshape, x, sizes)
     else:
         s.add(tf.reshape, x, s.numbers(shape))
 

@@ -7,8 +7,8 @@ import tensorflow as tf
 from .trial import open_session, v1
 
 
-def export(folder, session, inputs, calls, stored, is_sharded):
-    """`calls` lists the tensors that each call fetches; `stored` maps keys to variables' tensors."""
+def export(folder, session, inputs, calls, stored, quirks):
+    """`calls` lists the tensors that each call fetches; `stored` maps keys to variables."""
     shutil.rmtree(folder, ignore_errors=True)
     graph = session.graph
 
@@ -25,9 +25,11 @@ def export(folder, session, inputs, calls, stored, is_sharded):
             f"call{i}": v1.saved_model.build_signature_def(described(inputs), described(names))
             for i, names in enumerate(calls)
         }
-        saver = v1.train.Saver(stored, sharded=is_sharded, allow_empty=True)
+        saver = v1.train.Saver(stored, sharded="sharded_saver" in quirks, allow_empty=True)
         builder = v1.saved_model.Builder(str(folder))
-        builder.add_meta_graph_and_variables(session, ["serve"], signatures, saver=saver)
+        builder.add_meta_graph_and_variables(
+            session, ["serve"], signatures, saver=saver, strip_default_attrs="no_defaults" in quirks
+        )
         builder.save()
 
 

@@ -8,18 +8,19 @@ from functools import partial
 from pathlib import Path
 
 import tensorflow as tf
+from tensorflow.python.framework import meta_graph
 
 from . import arithmetic, control, movement, references, saved_models, state, tables
 from .program import Evaluation, Variable, unchanged
 from .scope import Generator, read
-from .trial import CompilerError, Trial, handle_of, import_graph, new_graph, open_session
+from .trial import CompilerError, Trial, handle_of, import_graph, new_graph, open_session, v1
 
 RUNS = 2
 MESHES = {(2,): 14, (3,): 12, (4,): 1.5, (5,): 0.5, (2, 2): 8, (2, 3): 1, (3, 2): 1, (1, 2): 1}
 MESHES |= {(2, 2, 2): 0.7, (2, 1, 2): 0.7}
 # It is refused, and the size that the refusal names must then do.
 NO_MEMORY = "--memory=1"
-# The manual lets these move on in a call that does not fetch what they draw.
+# A loop or a branch runs whole, so these move on in it whichever of its results a call fetches.
 DRAWS = re.compile("^(Random|TruncatedNormal|Multinomial)|Sampler")
 # The refusals of a layout that the manual promises.
 DECLINED = re.compile(
@@ -103,9 +104,10 @@ class ShardTrial(Trial):
         flags = random_flags(rng, program)
         axes = ["data" if rng.random() < (0.8 if flags else 0.3) else "a", "b", "c"][: len(sizes)]
         layouts = random_layouts(rng, program, axes, bool(flags))
-        odds = {"tf1": 0.6, "noted_shapes": 0.3, "grappler": 0.02, "one_fetch": 0.1}
-        if any(DRAWS.search(step.function.__name__) for step in program.walk()):
-            odds["one_fetch"] = 0
+        odds = {"tf1": 0.6, "noted_shapes": 0.3, "grappler": 0.02, "no_defaults": 0.5}
+        nested = [step for step in program.walk() if step not in program.steps]
+        if not any(DRAWS.search(step.function.__name__) for step in nested):
+            odds[rng.choice(["first_fetch", "last_fetch"])] = 0.2
         quirks = [quirk for quirk, odd in odds.items() if rng.random() < odd]
         quirks += random_storage(rng, program, "tf1" in quirks)
         mesh = dict(zip(axes, sizes, strict=True))
@@ -134,7 +136,7 @@ class ShardTrial(Trial):
         with new_graph("tf1" in self.quirks or has_references) as graph:
             tensors = {w: declare(w) for w in self.variables()}
             for x in self.inputs():
-                tensors[x] = tf.compat.v1.placeholder(x.dtype, x.stated, x.name)
+                tensors[x] = v1.placeholder(x.dtype, x.stated, x.name)
             twin = references.twin if has_references else None
             evaluation = Evaluation(tensors | self.constants(), finish, twin)
             results = dict(zip(self.program.results, evaluation.run(self.program), strict=True))
@@ -147,7 +149,9 @@ class ShardTrial(Trial):
 
     def _fetches(self, run=RUNS):
         names = [f"{x}out:0" for x in [*self.program.results, *self.variables()]]
-        return names[-1:] if run == 0 and "one_fetch" in self.quirks else names
+        if run == 0 and "first_fetch" in self.quirks:
+            return names[:1]
+        return names[-1:] if run == 0 and "last_fetch" in self.quirks else names
 
     def _saves(self):
         return "saved" in self.quirks and "tf2_loader" not in self.quirks and self.variables()
@@ -178,7 +182,12 @@ class ShardTrial(Trial):
     def original(self):
         graph = self._build()
         wanted = self._run_original(graph)
-        return graph.as_graph_def(add_shapes="noted_shapes" in self.quirks), wanted
+        meta = v1.MetaGraphDef(
+            graph_def=graph.as_graph_def(add_shapes="noted_shapes" in self.quirks)
+        )
+        if "no_defaults" in self.quirks:
+            meta_graph.strip_graph_default_valued_attrs(meta)
+        return meta.graph_def, wanted
 
     def _shard(self, compile_with):
         """What the compiler gives, once the plan is rid of what the manual rules out."""
@@ -206,8 +215,7 @@ class ShardTrial(Trial):
                 stored = {w.name: read(stored[w.name], w.dtype) for w in self.variables()}
         inputs, calls = [f"{x}:0" for x in self.inputs()], map(self._fetches, range(RUNS))
         with self._initialized(graph) as session:
-            is_sharded = "sharded_saver" in self.quirks
-            saved_models.export(folder, session, inputs, calls, stored, is_sharded)
+            saved_models.export(folder, session, inputs, calls, stored, self.quirks)
 
     def _compiled_saved_model(self, compiler):
         model, out = compiler.folder / "in", compiler.folder / "out"

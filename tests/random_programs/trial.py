@@ -20,6 +20,7 @@ AGREED, FAULT = "agreed", "faults"
 INVALID = "refused by TensorFlow"
 UNSTABLE = "hanging on rounding"
 UNSPLIT = "with nothing split"
+AMBIGUOUS = "stopped at a Reshape of an empty tensor"
 VACUOUS = "with only zeros or nothing to compare"
 
 
@@ -171,6 +172,9 @@ class Trial:
         found = [x for x in self.program.sources() if isinstance(x, Value) and x.is_constant]
         return {x: tf.constant(x.samples[0].numpy(), x.dtype, name=x.name) for x in found}
 
+    def _has_empty_tensor(self):
+        return any(0 in size for x in self.program.uses() for size in x.shape)
+
     def judge(self, compiler):
         try:
             graph_def, wanted = self.original()
@@ -181,6 +185,8 @@ class Trial:
         try:
             got = self.compiled(compiler, graph_def)
         except (CompilerError, *REFUSALS) as error:
+            if "gives an empty tensor a shape" in str(error) and self._has_empty_tensor():
+                return Verdict(AMBIGUOUS)
             return Verdict(FAULT, message_of(error))
         if got is None:
             return Verdict(UNSPLIT)
