@@ -60,17 +60,19 @@ def test_twelve_layers_share_functions_and_few_exchanges(graphshard, tmp_path):
 def test_every_layout_turns_into_every_other(graphshard, tmp_path):
     specs = ["_", "a", "_,b", "a,b", "b,a", "a+b", "b+a", "_,a+b", "_,_,b+a", "b,_,a"]
     pairs = list(itertools.product(specs, specs))
-    inputs = {"x": floats(7, 5, 2), "w": floats(2, 2)}
+    inputs = {"x": floats(7, 5, 2), "y": floats(7, 5, 2), "w": floats(2, 2)}
 
-    def function(x, w):
+    def function(x, y, w):
         moved = [tf.identity(tf.identity(x, f"from{i}"), f"to{i}") for i in range(len(pairs))]
         # Split along what they sum over, these products start out partial.
         summed = [tf.identity(x, f"term{i}") @ w for i in range(len(specs))]
-        return moved, [tf.identity(y, f"sum{i}") for i, y in enumerate(summed)]
+        summed = [tf.identity(z, f"sum{i}") for i, z in enumerate(summed)]
+        # An output could be gathered from the layout before; a product needs the right shards.
+        return [z * y for z in moved + summed]
 
     rules = [f"from{i}:0={a}\nto{i}:0={b}" for i, (a, b) in enumerate(pairs)]
     rules += [f"term{i}:0=_,_,a+b\nsum{i}:0={spec}" for i, spec in enumerate(specs)]
-    (tmp_path / "layouts").write_text("\n".join(rules))
+    (tmp_path / "layouts").write_text("\n".join([*rules, "y=_"]))
     model = export(tmp_path / "model", function, inputs)
     sharded = shard(graphshard, model, "a=2,b=3", "--layouts", tmp_path / "layouts")
     kinds = {group["kind"] for group in sharded.summary["exchanges"]}

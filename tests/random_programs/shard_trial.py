@@ -73,7 +73,7 @@ def random_storage(rng, program, is_tf1):
     if has_variables and is_tf1 and references.fit(program) and rng.random() < 0.4:
         quirks.append("references")
     if rng.random() < (0.25 if has_variables else 0.03):
-        quirks += ["saved", rng.choice(["saver", "saver", "sharded_saver", "tf2_loader"])]
+        quirks += ["saved", *rng.choice([[], [], ["sharded_saver"], ["tf2_loader"]])]
     return quirks
 
 
@@ -153,14 +153,16 @@ class ShardTrial(Trial):
             return names[:1]
         return names[-1:] if run == 0 and "last_fetch" in self.quirks else names
 
-    def _saves(self):
-        return "saved" in self.quirks and "tf2_loader" not in self.quirks and self.variables()
+    def _checkpoint_keys(self):
+        has_saver = "saved" in self.quirks and "tf2_loader" not in self.quirks
+        return [w.name for w in self.variables()] if has_saver else []
 
     def _run(self, call):
+        """`call(run, names, feeds)` gives the tensors of those names."""
         got = {}
-        for run in range(RUNS):
+        for run, names in enumerate(map(self._fetches, range(RUNS))):
             feeds = {f"{x}:0": x.samples[run].numpy() for x in self.inputs()}
-            results = zip(self._fetches(run), call(run, self._fetches(run), feeds), strict=True)
+            results = zip(names, call(run, names, feeds), strict=True)
             got |= {f"{name} of run {run}": y for name, y in results}
         return got
 
@@ -172,8 +174,8 @@ class ShardTrial(Trial):
     def _run_original(self, graph):
         with self._initialized(graph) as session:
             wanted = self._run(in_session(session))
-        for w in self._saves() or []:
-            wanted[f"{w} in the checkpoint"] = wanted[f"{w}out:0 of run {RUNS - 1}"]
+        for key in self._checkpoint_keys():
+            wanted[f"{key} in the checkpoint"] = wanted[f"{key}out:0 of run {RUNS - 1}"]
         return wanted
 
     def expected(self, finish):
@@ -227,7 +229,7 @@ class ShardTrial(Trial):
         loaded = saved_models.InSession(out, self._devices(), "grappler" in self.quirks)
         with loaded.session:
             got = self._run(loaded)
-            if keys := [w.name for w in self.variables()]:
+            if keys := self._checkpoint_keys():
                 saved = zip(keys, loaded.checkpoint(keys), strict=True)
                 got |= {f"{key} in the checkpoint": y for key, y in saved}
         return got
