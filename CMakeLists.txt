@@ -87,9 +87,7 @@ if(GRAPHSHARD_STATIC)
 endif()
 target_link_libraries(graphshard_cli PRIVATE graphshard_internals CLI11::CLI11)
 target_precompile_headers(graphshard_cli REUSE_FROM graphshard)
-# Optimising CLI11 takes long and gains nothing.
-set_source_files_properties(src/cli/command_line.cc PROPERTIES
-  COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON
+set_source_files_properties(src/cli/command_line.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_DEFINITIONS GRAPHSHARD_VERSION="${PROJECT_VERSION}")
 
 if(GRAPHSHARD_UNITY)

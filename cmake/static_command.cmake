@@ -25,5 +25,5 @@ set_source_files_properties("${fmt_source}" PROPERTIES SKIP_PRECOMPILE_HEADERS O
   SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -w)
 
 # Debian's archives are not position-independent.
-target_link_options(graphshard_cli PRIVATE -no-pie LINKER:--as-needed)
+target_link_options(graphshard_cli PRIVATE -no-pie -static-libstdc++ -static-libgcc LINKER:--as-needed)
 target_link_libraries(graphshard_cli PRIVATE -Wl,--start-group ${archives} -Wl,--end-group)

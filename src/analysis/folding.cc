@@ -28,6 +28,7 @@ struct Fold {
   std::span<const Facts* const> operands;
   std::span<Facts> results;
   Symbols& symbols;
+  mutable bool saw_uses = false;
 
   // With unknown elements where nothing is known; empty if the operand is not small.
   Contents in(size_t i) const {
@@ -247,7 +248,10 @@ bool only_guards_tiling(const Node& maximum) {
 
 Dim combine(const Fold& f, Dim a, Dim b) {
   const std::string_view op = f.node.op();
-  if (op == "Maximum" && !a.is_static() && b.is(1) && only_guards_tiling(f.node)) return a;
+  if (op == "Maximum" && !a.is_static() && b.is(1)) {
+    f.saw_uses = true;
+    if (only_guards_tiling(f.node)) return a;
+  }
   if (op == "Mul") return f.symbols.multiply(a, b);
   if (op.starts_with("Add")) return sum_of(a, b);
   if (op == "Sub") return sum_of(a, f.symbols.multiply(b, -1));
@@ -347,13 +351,16 @@ const absl::flat_hash_map<std::string_view, FoldFunction>& fold_functions() {
 
 }  // namespace
 
-void fold_contents(const Node& node, std::span<const Facts* const> operands,
+bool fold_contents(const Node& node, std::span<const Facts* const> operands,
                    std::span<Facts> results, Symbols& symbols) {
-  if (results.empty()) return;
+  if (results.empty()) return false;
   const DataType type = node.output_types()[0];
-  if (type != DataType::kInt32 && type != DataType::kInt64 && type != DataType::kBool) return;
+  if (type != DataType::kInt32 && type != DataType::kInt64 && type != DataType::kBool) return false;
   const auto found = fold_functions().find(node.op());
-  if (found != fold_functions().end()) found->second({node, operands, results, symbols});
+  if (found == fold_functions().end()) return false;
+  const Fold fold{node, operands, results, symbols};
+  found->second(fold);
+  return fold.saw_uses;
 }
 
 }  // namespace graphshard

@@ -8,7 +8,8 @@ namespace graphshard {
 
 // Follows the values of small integer tensors through the ops that compute shapes. The results'
 // shapes must be known already.
-void fold_contents(const Node& node, std::span<const Facts* const> operands,
+// Returns whether it looked at what uses the node.
+bool fold_contents(const Node& node, std::span<const Facts* const> operands,
                    std::span<Facts> results, Symbols& symbols);
 
 }  // namespace graphshard

@@ -106,7 +106,8 @@ NodeInference infer_whole_node(Node& node, std::span<const Facts* const> operand
 NodeInference infer_node(Node& node, std::span<const Facts* const> operands,
                          std::span<Facts> results, Symbols& symbols, Containers& containers) {
   for (const Facts* operand : operands) check_rank(node, *operand);
-  const OpRow* row = find_op_row(node.op());
+  const OpRow* row = find_op_row(node);
+  const size_t changes = symbols.changes();
   if (row == nullptr) return infer_whole_node(node, operands, results, symbols, "it has no rule");
   OpContext context(node, operands, results, symbols, containers);
   try {
@@ -122,7 +123,9 @@ NodeInference infer_node(Node& node, std::span<const Facts* const> operands,
     }
   }
   finish_results(node, operands, results, inference.rule, symbols);
-  fold_contents(node, operands, results, symbols);
+  const bool saw_uses = fold_contents(node, operands, results, symbols);
+  inference.is_general = !context.saw_node() && !saw_uses && symbols.changes() == changes &&
+                         inference.ignored_containers.empty();
   return inference;
 }
 

@@ -14,6 +14,8 @@ struct NodeInference {
   bool equated = false;
   // The handles among the operands that the rule does not account for.
   absl::InlinedVector<int, 2> ignored_containers;
+  // Whether it follows from the op, the attrs and the operands' facts alone.
+  bool is_general = false;
 };
 
 // Fills in `results` from the op's description, with a new symbol for each size that is not known.

@@ -1,6 +1,5 @@
 #include "analysis/program.h"
 
-#include "ir/call_graph.h"
 #include "ir/traversal.h"
 #include "support/wire.h"
 
@@ -27,11 +26,6 @@ void register_op(Module& module, std::string_view name, const std::vector<std::s
 
 void register_loop_op(Module& module) {
   register_op(module, kLoopOp, {"carried:*T", "invariant:*Tin"}, "output:*T");
-}
-
-std::vector<Function*> regions_of(const Node& node) {
-  if (!has_regions(node)) return {};
-  return functions_in_attr(node, node.is(kLoopOp) ? "body" : "branches");
 }
 
 std::vector<Node*> region_order(Function& function) {

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "ir/call_graph.h"
 #include "ir/module.h"
 
 namespace graphshard {
@@ -59,7 +60,10 @@ void register_loop_op(Module& module);
 inline bool has_regions(const Node& node) { return node.is(kLoopOp) || node.is("Case"); }
 // What a branch gives in place of a value that only another branch has. Nothing reads it.
 inline bool is_stand_in(const Node& node) { return node.is("FakeParam"); }
-std::vector<Function*> regions_of(const Node& node);
+inline std::vector<Function*> regions_of(const Node& node) {
+  if (!has_regions(node)) return {};
+  return functions_in_attr(node, node.is(kLoopOp) ? "body" : "branches");
+}
 // How many of a region's arguments change from one iteration to the next.
 inline int num_carried(const Node& owner) { return owner.is(kLoopOp) ? owner.num_outputs() : 0; }
 // The owner's operand for a region's argument.

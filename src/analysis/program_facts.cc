@@ -12,10 +12,8 @@ constexpr int kMostTensors = 8'000'000;
 }  // namespace
 
 ProgramFacts::ProgramFacts(const Program& program) : program_(program) {
-  NodeSlots count;
-  for (const Entry& entry : program.entries) lay_out(*entry.function, count);
-  facts_.resize(count.first_result);
-  rules_.resize(count.rule);
+  for (const Entry& entry : program.entries) lay_out(*entry.function);
+  std::fill(facts_.begin(), facts_.end(), intern({}));
   do {
     name_inputs();
     walk();
@@ -28,43 +26,60 @@ ProgramFacts::ProgramFacts(const Program& program) : program_(program) {
   }
   if (first_error_) throw Error(*first_error_);
   resolve_all();
+  note_elements();
 }
 
-void ProgramFacts::lay_out(Function& function, NodeSlots& next) {
+void ProgramFacts::lay_out(Function& function) {
   const Graph& graph = function.body();
   Region region{region_order(function), std::vector<NodeSlots>(graph.id_limit())};
   for (const Node* node : region.order) {
-    region.slots[node->id()] = next;
-    ++next.rule;
-    next.first_result += node->num_outputs();
-    if (next.first_result > kMostTensors)
+    region.slots[node->id()] = {&no_outcome_, static_cast<uint32_t>(facts_.size())};
+    if (std::ssize(facts_) + node->num_outputs() > kMostTensors)
       fail_at(*node, "the model has more than {} tensors", kMostTensors);
+    for (int i = 0; i < node->num_outputs(); ++i) facts_.push_back(nullptr);
     for (Function* inner : regions_of(*node)) {
       tree_.add(inner->body(), graph);
-      lay_out(*inner, next);
+      lay_out(*inner);
     }
   }
   if (regions_.size() <= graph.number()) regions_.resize(graph.number() + 1);
   regions_[graph.number()] = std::move(region);
 }
 
-std::span<Facts> ProgramFacts::results_of(Node& node) {
-  return {facts_.data() + slots(node).first_result, node.output_types().size()};
+const Facts* ProgramFacts::intern(const Facts& facts) {
+  distinct_facts_.start_key(
+      facts.rank() << 2U | (facts.has_rank ? 2 : 0) | (facts.has_contents ? 1 : 0), facts.container,
+      facts.gradient_axes.get());
+  for (const Dim size : facts.dims) distinct_facts_.add_to_key(size.scale, size.product);
+  for (const Dim value : facts.contents) distinct_facts_.add_to_key(value.scale, value.product);
+  const Facts* known = distinct_facts_.find();
+  return known != nullptr ? known : &distinct_facts_.remember(facts);
+}
+
+void ProgramFacts::set_and_name(Value value, Facts facts) {
+  name_unknown_sizes(value, facts, symbols_);
+  set(value, facts);
+}
+
+void ProgramFacts::note_elements() {
+  elements_.clear();
+  for (int c = 0; c < containers_->size(); ++c)
+    elements_.push_back(intern(containers_->element(c)));
 }
 
 void ProgramFacts::name_inputs() {
   symbols_ = Symbols();
   for (const Entry& entry : program_.entries) {
-    for (Node* arg : entry.function->args()) {
-      facts(arg->output()) = Facts::of(arg->attr(kFedShapeAttr).shape());
-      name_unknown_sizes(arg->output(), facts(arg->output()), symbols_);
-    }
+    for (Node* arg : entry.function->args())
+      set_and_name(arg->output(), Facts::of(arg->attr(kFedShapeAttr).shape()));
   }
 }
 
 void ProgramFacts::walk() {
   containers_ = std::make_unique<ContainerTable>(program_, symbols_, tree_, doubts_);
   call_rules_ = std::make_unique<CallRules>(symbols_, *containers_);
+  outcomes_.emplace();
+  note_elements();
   first_error_.reset();
   doubted_loop_ = may_broadcast_ = false;
   for (const Entry& entry : program_.entries) {
@@ -79,7 +94,7 @@ void ProgramFacts::walk_region(Function& function) {
   for (Node* node : order(function.body())) {
     if (is_function_arg(*node)) continue;
     for (const Value input : node->inputs()) {
-      if (equated_) resolve(facts(input));
+      if (equated_) resolve(input);
     }
     if (node->is(kLoopOp)) {
       visit_loop(*node);
@@ -94,8 +109,36 @@ void ProgramFacts::walk_region(Function& function) {
 void ProgramFacts::visit(Node& node) {
   operands_.clear();
   for (const Value input : node.inputs()) operands_.push_back(&of(input));
-  const std::span<Facts> results = results_of(node);
-  std::fill(results.begin(), results.end(), Facts());
+  const bool has_key = make_key(node);
+  const Outcome* outcome = has_key ? outcomes_->find() : nullptr;
+  if (outcome == nullptr) outcome = &infer(node, has_key);
+  NodeSlots& own = regions_[node.graph().number()].slots[node.id()];
+  own.outcome = outcome;
+  std::copy(outcome->results.begin(), outcome->results.end(), facts_.data() + own.first_result);
+}
+
+// Variables of one shape are alike to an op, as long as all keep their shapes. Other containers
+// learn from each op that uses them.
+bool ProgramFacts::make_key(const Node& node) {
+  if (node.shared_operation() == nullptr) return false;
+  outcomes_->start_key(node.shared_operation());
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    const Facts& operand = *operands_[i];
+    const DataType type = node.inputs()[i].type();
+    if (!operand.is_handle()) {
+      outcomes_->add_to_key(&operand, type);
+    } else if (containers_->is_variable(operand.container) && !containers_->raised_doubts()) {
+      outcomes_->add_to_key(elements_[containers_->root(operand.container)], -1);
+    } else {
+      return false;
+    }
+  }
+  return true;
+}
+
+const ProgramFacts::Outcome& ProgramFacts::infer(Node& node, bool has_key) {
+  results_.assign(node.num_outputs(), Facts());
+  const std::span<Facts> results = results_;
   NodeInference inference;
   try {
     inference = call_rules_->infer(node, operands_, results);
@@ -107,7 +150,16 @@ void ProgramFacts::visit(Node& node) {
   for (const int container : inference.ignored_containers) containers_->keep_whole(container);
   for (const DimDetail& detail : inference.rule.details) may_broadcast_ |= detail.may_broadcast;
   equated_ |= inference.equated;
-  rules_[slots(node).rule] = std::move(inference.rule);
+  Outcome outcome{std::move(inference.rule)};
+  bool passes_handles = false;
+  for (const Facts& result : results) {
+    outcome.results.push_back(intern(result));
+    passes_handles |= result.is_handle() && !node.is("VarHandleOp");
+  }
+  const bool holds_for_others =
+      has_key && inference.is_general && !passes_handles && !containers_->raised_doubts();
+  return holds_for_others ? outcomes_->remember(std::move(outcome))
+                          : outcomes_->keep(std::move(outcome));
 }
 
 // `a` and `b` both flow into `value`.
@@ -134,26 +186,28 @@ void ProgramFacts::visit_loop(Node& loop) {
   std::vector<Facts> assumed;
   for (int i = 0; i < loop.num_inputs(); ++i) {
     const Value arg = body.args()[i]->output();
-    facts(arg) = of(loop.input(i));
-    if (i >= carried) continue;
+    Facts first = of(loop.input(i));
+    if (i >= carried) {
+      set(arg, first);
+      continue;
+    }
     doubts_[loop.output(i)].contents = true;
-    doubts_[loop.output(i)].apply(facts(arg));
-    assumed.push_back(of(arg));
-    name_unknown_sizes(arg, facts(arg), symbols_);
+    doubts_[loop.output(i)].apply(first);
+    assumed.push_back(first);
+    set_and_name(arg, first);
   }
   walk_region(body);
   for (int i = 0; i < carried; ++i) {
     const Value output = loop.output(i);
-    Facts& next = facts(body.results()[i]->input(0));
-    resolve(next);
+    resolve(body.results()[i]->input(0));
+    const Facts& next = of(body.results()[i]->input(0));
     resolve(assumed[i]);
     const Doubt doubt = Doubt::between(assumed[i], next);
     doubted_loop_ |= doubt != Doubt();
     doubts_[output].add(doubt);
     doubt.apply(assumed[i]);
     join_handles(loop, output, of(loop.input(i)), next, !assumed[i].is_handle());
-    facts(output) = assumed[i];
-    name_unknown_sizes(output, facts(output), symbols_);
+    set_and_name(output, assumed[i]);
   }
 }
 
@@ -161,7 +215,7 @@ void ProgramFacts::visit_branches(Node& choice) {
   const std::vector<Function*> branches = regions_of(choice);
   for (Function* branch : branches) {
     for (size_t i = 0; i < branch->args().size(); ++i) {
-      facts(branch->args()[i]->output()) = of(choice.input(operand_for_arg(choice, i)));
+      set(branch->args()[i]->output(), of(choice.input(operand_for_arg(choice, i))));
     }
     walk_region(*branch);
   }
@@ -178,8 +232,7 @@ void ProgramFacts::visit_branches(Node& choice) {
     for (const Facts& side : sides) Doubt::between(joined, side).apply(joined);
     for (const Facts& side : sides)
       join_handles(choice, output, sides[0], side, !joined.is_handle());
-    facts(output) = joined;
-    name_unknown_sizes(output, facts(output), symbols_);
+    set_and_name(output, joined);
   }
 }
 
@@ -188,10 +241,26 @@ void ProgramFacts::resolve(Facts& facts) {
   for (Dim& value : facts.contents) value = symbols_.resolve(value);
 }
 
+void ProgramFacts::resolve(Value value) {
+  const Facts& known = of(value);
+  const auto is_settled = [&](Dim dim) { return symbols_.resolve(dim) == dim; };
+  if (std::all_of(known.dims.begin(), known.dims.end(), is_settled) &&
+      std::all_of(known.contents.begin(), known.contents.end(), is_settled))
+    return;
+  Facts resolved = known;
+  resolve(resolved);
+  set(value, resolved);
+}
+
 void ProgramFacts::resolve_all() {
   if (!equated_) return;
-  for (Facts& facts : facts_) resolve(facts);
-  for (Rule& rule : rules_) {
+  for (const Region& region : regions_) {
+    for (Node* node : region.order) {
+      for (int i = 0; i < node->num_outputs(); ++i) resolve(node->output(i));
+    }
+  }
+  for (Outcome& outcome : outcomes_->answers()) {
+    Rule& rule = outcome.rule;
     for (Factor& factor : rule.factors) factor.size = symbols_.resolve(factor.size);
     for (DimDetail& detail : rule.details) detail.minor = symbols_.resolve(detail.minor);
     for (ShapeOperand& shape : rule.shape_operands) {
@@ -203,16 +272,18 @@ void ProgramFacts::resolve_all() {
   }
 }
 
-Dims ProgramFacts::laid_out_sizes(Value value) const {
-  const Facts& known = of(value);
-  return known.is_handle() ? containers_->element(known.container).dims : known.dims;
+bool ProgramFacts::runs_once(const Node& node) const {
+  const Outcome& outcome = *slots(node).outcome;
+  if (&outcome == &no_outcome_) return find_if_runs_once(node);
+  if (!outcome.runs_once) outcome.runs_once = find_if_runs_once(node);
+  return *outcome.runs_once;
 }
 
-bool ProgramFacts::runs_once(const Node& node) const {
+bool ProgramFacts::find_if_runs_once(const Node& node) const {
   if (has_regions(node) || is_stand_in(node)) return false;
   if (!rule(node).factors.empty() && rule(node).handles.empty() && !node.is_stateful())
     return false;
-  const OpRow* row = find_op_row(node.op());
+  const OpRow* row = find_op_row(node);
   bool once =
       row != nullptr && (row->effect == Effect::kRunsOnce || row->effect == Effect::kDrawsOnce);
   bool uses_shards = false;
@@ -222,7 +293,7 @@ bool ProgramFacts::runs_once(const Node& node) const {
     (of(input).is_handle() ? uses_shards : once) = true;
   }
   for (int i = 0; i < node.num_outputs(); ++i) {
-    const Facts& result = facts_[slots(node).first_result + i];
+    const Facts& result = *facts_[slots(node).first_result + i];
     if (node.output_types()[i] == DataType::kResource)
       (result.is_handle() ? makes_shards : once) = true;
   }
@@ -230,7 +301,7 @@ bool ProgramFacts::runs_once(const Node& node) const {
     fail_at(node, "it uses both a sharded resource and one that lives on the first device alone");
   }
   // A custom op may lack a kernel for other devices, or give other results on each.
-  const bool is_custom = find_tensorflow_op(node.op()) == nullptr;
+  const bool is_custom = node.signature() == nullptr || node.signature()->number < 0;
   const bool has_no_rule = !rule(node).why_whole.empty();
   return once ||
          (has_no_rule && !uses_shards && !makes_shards && (node.is_stateful() || is_custom));

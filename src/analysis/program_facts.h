@@ -10,6 +10,7 @@
 #include "analysis/program.h"
 #include "graphshard/error.h"
 #include "ops/rule.h"
+#include "support/memo.h"
 
 namespace graphshard {
 
@@ -18,17 +19,26 @@ namespace graphshard {
 class ProgramFacts {
  public:
   explicit ProgramFacts(const Program& program);
+  ProgramFacts(const ProgramFacts&) = delete;
+  ProgramFacts& operator=(const ProgramFacts&) = delete;
 
   const Program& program() const { return program_; }
   Symbols& symbols() { return symbols_; }
   const ContainerTable& containers() const { return *containers_; }
 
-  const Facts& of(Value value) const { return facts_[number(value)]; }
-  const Rule& rule(const Node& node) const { return rules_[slots(node).rule]; }
+  // Nodes that are alike mostly share their rule, and tensors their facts, so that addresses can
+  // key a memo.
+  const Facts& of(Value value) const { return *facts_[number(value)]; }
+  const Rule& rule(const Node& node) const { return slots(node).outcome->rule; }
   // Whether it has an effect outside the model, or uses what lives on the first device alone.
   bool runs_once(const Node& node) const;
   // The sizes that a layout of `value` splits: for a handle, those of what it holds.
-  Dims laid_out_sizes(Value value) const;
+  const Dims& laid_out_sizes(Value value) const {
+    const Facts& known = of(value);
+    return known.is_handle() ? element(known.container).dims : known.dims;
+  }
+  // What a variable, list or the like holds.
+  const Facts& element(int container) const { return *elements_[container]; }
 
   const std::vector<Node*>& order(const Graph& region) const {
     return regions_[region.number()].order;
@@ -38,8 +48,14 @@ class ProgramFacts {
   size_t num_values() const { return facts_.size(); }
 
  private:
+  // What inference gives for a node.
+  struct Outcome {
+    Rule rule;
+    absl::InlinedVector<const Facts*, 1> results = {};
+    mutable std::optional<bool> runs_once = {};
+  };
   struct NodeSlots {
-    uint32_t rule = 0;
+    const Outcome* outcome = nullptr;
     uint32_t first_result = 0;
   };
   struct Region {
@@ -50,19 +66,26 @@ class ProgramFacts {
   const NodeSlots& slots(const Node& node) const {
     return regions_[node.graph().number()].slots[node.id()];
   }
-  Facts& facts(Value value) { return facts_[number(value)]; }
-  std::span<Facts> results_of(Node& node);
+  const Facts* intern(const Facts& facts);
+  void set(Value value, const Facts& facts) { facts_[number(value)] = intern(facts); }
+  // The same, with a new symbol for each size that is not known.
+  void set_and_name(Value value, Facts facts);
 
-  void lay_out(Function& function, NodeSlots& next);
+  void lay_out(Function& function);
   void name_inputs();
   void walk();
   void walk_region(Function& function);
+  void note_elements();
   void visit(Node& node);
+  bool make_key(const Node& node);
+  const Outcome& infer(Node& node, bool has_key);
   void visit_loop(Node& loop);
   void visit_branches(Node& choice);
   void join_handles(const Node& owner, Value value, const Facts& a, const Facts& b, bool is_lost);
   void resolve(Facts& facts);
+  void resolve(Value value);
   void resolve_all();
+  bool find_if_runs_once(const Node& node) const;
 
   const Program& program_;
   Symbols symbols_;
@@ -71,9 +94,13 @@ class ProgramFacts {
   std::unique_ptr<ContainerTable> containers_;
   std::unique_ptr<CallRules> call_rules_;
   std::vector<Region> regions_;
-  std::vector<Facts> facts_;
-  std::vector<Rule> rules_;
+  Memo<Facts> distinct_facts_;
+  std::vector<const Facts*> facts_;
+  std::vector<const Facts*> elements_;
+  std::optional<Memo<Outcome>> outcomes_;
+  const Outcome no_outcome_{};  // Of arguments, results, and nodes with regions.
   std::vector<const Facts*> operands_;
+  std::vector<Facts> results_;
 
   // Of the current walk.
   std::optional<Error> first_error_;

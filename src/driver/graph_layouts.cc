@@ -235,7 +235,7 @@ void GraphLayouts::find_stated(Function& region, const ProgramFacts& facts, cons
       continue;
     }
     const auto variable = static_cast<int>(subject.attr(kVariableAttr).integer());
-    const StaticShape shape = facts.containers().element(variable).static_shape();
+    const StaticShape shape = facts.element(variable).static_shape();
     const std::optional<StatedLayout> stated = read(*node, shape);
     if (!stated) continue;
     if (!facts.program().variables[variable].is_opaque && shape.is_fully_known()) {

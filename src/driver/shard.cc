@@ -173,7 +173,7 @@ class ShardPipeline {
       if (passes_.inspects()) drop_other_functions(program_);
     });
     passes_.transform("build-regions", module, [&] {
-      for (const Entry& entry : program_.entries) build_regions(*entry.function);
+      build_regions(program_);
       if (passes_.inspects()) drop_other_functions(program_);
       user_layouts_.mark_tensors(program_, entries_);
     });

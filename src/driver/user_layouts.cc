@@ -127,7 +127,7 @@ void UserLayouts::resolve_variables(Program& program, const ProgramFacts& facts,
   }
   for (int v = 0; v < std::ssize(program.variables); ++v) {
     const Variable& variable = program.variables[v];
-    const StaticShape shape = facts.containers().element(v).static_shape();
+    const StaticShape shape = facts.element(v).static_shape();
     const int rule = rules_.match(variable.names, LayoutRules::kVariablesOnly);
     if (rule == kNoRule) {
       if (!is_used[v] && !facts.containers().stays_whole(v))

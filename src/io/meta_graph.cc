@@ -192,12 +192,12 @@ void read_meta_graph(std::string_view meta_graph_def, Model& model) {
   read_graph_def(bytes_field(meta_graph_def, kGraph), *model.module);
 }
 
-std::string write_meta_graph(const Model& model, const std::vector<std::string>& tags) {
+void write_meta_graph(const Model& model, const std::vector<std::string>& tags, WireWriter& out) {
   WireWriter meta_info;
   meta_info.raw(model.other_meta_info_fields);
   for (const std::string& tag : tags) meta_info.bytes(kTags, tag);
-  WireWriter out;
-  out.bytes(kMetaInfo, meta_info.view()).bytes(kGraph, write_graph_def(*model.module));
+  out.bytes(kMetaInfo, meta_info.view());
+  out.nested(kGraph, [&] { write_graph_def(*model.module, out); });
   if (model.saver) out.bytes(kSaver, encode_saver(*model.saver));
   for (const Collection& collection : model.collections) {
     out.entry(kCollections, collection.key, collection.definition);
@@ -216,7 +216,7 @@ std::string write_meta_graph(const Model& model, const std::vector<std::string>&
     out.bytes(kAssets, WireWriter().bytes(1, info).bytes(2, asset.filename).view());
   }
   if (!model.object_graph.empty()) out.bytes(kObjectGraph, model.object_graph);
-  return out.raw(model.other_meta_graph_fields).take();
+  out.raw(model.other_meta_graph_fields);
 }
 
 }  // namespace graphshard

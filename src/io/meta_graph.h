@@ -9,10 +9,12 @@
 
 namespace graphshard {
 
+class WireWriter;
+
 // Fills a model whose module is empty. The bytes must live as long as the module's arena.
 void read_meta_graph(std::string_view meta_graph_def, Model& model);
 
-std::string write_meta_graph(const Model& model, const std::vector<std::string>& tags);
+void write_meta_graph(const Model& model, const std::vector<std::string>& tags, WireWriter& out);
 
 std::vector<std::string> tags_of(std::string_view meta_graph_def);
 Asset decode_asset(std::string_view asset_file_def);

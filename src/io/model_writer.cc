@@ -122,7 +122,8 @@ void link_checkpoint(const Model& model, const fs::path& folder) {
 void write_saved_model(const Model& model, const fs::path& folder) {
   const std::vector<std::string> serve = {"serve"};
   WireWriter out;
-  out.integer(1, 1).bytes(2, write_meta_graph(model, model.tags.empty() ? serve : model.tags));
+  out.integer(1, 1);
+  out.nested(2, [&] { write_meta_graph(model, model.tags.empty() ? serve : model.tags, out); });
   for (const std::string_view other : model.other_meta_graphs) out.bytes(2, other);
   fs::create_directory(folder);
   write_file(folder / "saved_model.pb", within_limit(out.take()));
@@ -133,7 +134,11 @@ void write_saved_model(const Model& model, const fs::path& folder) {
 std::string encode_single_file(const Model& model, const ModelDestination& destination) {
   const ModelFormat format = format_of(destination);
   if (format == ModelFormat::kGraphText) return print_text_form(*model.module);
-  if (format == ModelFormat::kMetaGraph) return within_limit(write_meta_graph(model, model.tags));
+  if (format == ModelFormat::kMetaGraph) {
+    WireWriter out;
+    write_meta_graph(model, model.tags, out);
+    return within_limit(out.take());
+  }
   std::string graph_def = within_limit(write_graph_def(*model.module));
   if (lower_case_extension(destination) == ".pb") return graph_def;
   return graph_def_to_text_protobuf(graph_def);

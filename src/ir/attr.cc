@@ -12,6 +12,20 @@ constexpr uint32_t kListOfFunctions = 9;
 
 constexpr uint32_t field(Kind kind) { return static_cast<uint32_t>(kind); }
 
+int64_t number_in(std::string_view bytes, Kind kind) {
+  // Most are a tag and one byte.
+  if (bytes.size() == 2 && static_cast<unsigned char>(bytes[0]) == field(kind) << 3U &&
+      static_cast<unsigned char>(bytes[1]) < 0x80)
+    return static_cast<unsigned char>(bytes[1]);
+  return integer_field(bytes, field(kind));
+}
+
+EncodedAttr encode_number(Kind kind, int64_t value) {
+  if (value >= 0 && value < 0x80)
+    return {{static_cast<char>(field(kind) << 3U), static_cast<char>(value)}};
+  return {WireWriter().integer(field(kind), value).take()};
+}
+
 template <typename Visit>
 void each_item(AttrValue value, uint32_t wanted, Visit visit) {
   for (WireReader in(bytes_field(value.bytes(), field(Kind::kList))); in.next();) {
@@ -64,15 +78,18 @@ std::string_view as_is(const std::string& text) { return text; }
 
 }  // namespace
 
-Kind AttrValue::kind() const {
-  // Every field's tag is one byte.
-  const unsigned number = bytes_.empty() ? 0 : static_cast<unsigned char>(bytes_[0]) >> 3U;
-  return number <= field(Kind::kFunction) ? static_cast<Kind>(number) : Kind::kAbsent;
+bool AttrValue::holds_functions() const {
+  if (kind() != Kind::kList) return kind() == Kind::kFunction;
+  // A list holds one kind of item, so the first tag tells. It follows the list's length.
+  size_t at = 1;
+  while (at < bytes_.size() && static_cast<unsigned char>(bytes_[at]) >= 0x80) ++at;
+  return at + 1 < bytes_.size() &&
+         static_cast<unsigned char>(bytes_[at + 1]) >> 3U == kListOfFunctions;
 }
 
 std::string_view AttrValue::string() const { return bytes_field(bytes_, field(Kind::kString)); }
 
-int64_t AttrValue::integer() const { return integer_field(bytes_, field(Kind::kInteger)); }
+int64_t AttrValue::integer() const { return number_in(bytes_, Kind::kInteger); }
 
 float AttrValue::real() const {
   for (WireReader in(bytes_); in.next();) {
@@ -81,11 +98,9 @@ float AttrValue::real() const {
   return 0;
 }
 
-bool AttrValue::boolean() const { return integer_field(bytes_, field(Kind::kBool)) != 0; }
+bool AttrValue::boolean() const { return number_in(bytes_, Kind::kBool) != 0; }
 
-DataType AttrValue::type() const {
-  return static_cast<DataType>(integer_field(bytes_, field(Kind::kType)));
-}
+DataType AttrValue::type() const { return static_cast<DataType>(number_in(bytes_, Kind::kType)); }
 
 StaticShape AttrValue::shape() const {
   if (kind() != Kind::kShape) return {};
@@ -143,10 +158,7 @@ std::vector<TensorView> AttrValue::tensors() const {
 std::vector<FunctionRef> AttrValue::functions() const {
   std::vector<FunctionRef> items;
   if (kind() == Kind::kFunction) items.push_back(function());
-  if (kind() != Kind::kList) return items;
-  // A list holds one kind of item, and most lists are long ones of shapes.
-  WireReader first(bytes_field(bytes_, field(Kind::kList)));
-  if (!first.next() || first.field() != kListOfFunctions) return items;
+  if (kind() != Kind::kList || !holds_functions()) return items;
   each_item(*this, kListOfFunctions,
             [&](WireReader& in) { items.push_back(decode_function(in.bytes())); });
   return items;
@@ -165,19 +177,13 @@ namespace attr {
 
 EncodedAttr string(std::string_view value) { return delimited(Kind::kString, value); }
 
-EncodedAttr integer(int64_t value) {
-  return {WireWriter().integer(field(Kind::kInteger), value).take()};
-}
+EncodedAttr integer(int64_t value) { return encode_number(Kind::kInteger, value); }
 
 EncodedAttr real(float value) { return {WireWriter().real(field(Kind::kReal), value).take()}; }
 
-EncodedAttr boolean(bool value) {
-  return {WireWriter().integer(field(Kind::kBool), value ? 1 : 0).take()};
-}
+EncodedAttr boolean(bool value) { return encode_number(Kind::kBool, value ? 1 : 0); }
 
-EncodedAttr type(DataType value) {
-  return {WireWriter().integer(field(Kind::kType), static_cast<int>(value)).take()};
-}
+EncodedAttr type(DataType value) { return encode_number(Kind::kType, static_cast<int>(value)); }
 
 EncodedAttr shape(const StaticShape& value) { return delimited(Kind::kShape, value.encode()); }
 

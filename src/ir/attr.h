@@ -36,7 +36,14 @@ class AttrValue {
 
   std::string_view bytes() const { return bytes_; }
   bool present() const { return !bytes_.empty(); }
-  Kind kind() const;
+  Kind kind() const {
+    // Every field's tag is one byte.
+    const unsigned number = bytes_.empty() ? 0 : static_cast<unsigned char>(bytes_[0]) >> 3U;
+    return number <= static_cast<unsigned>(Kind::kFunction) ? static_cast<Kind>(number)
+                                                            : Kind::kAbsent;
+  }
+  // Whether `functions` has any.
+  bool holds_functions() const;
 
   std::string_view string() const;
   int64_t integer() const;

@@ -56,7 +56,8 @@ Node* Builder::node(std::string_view op, const std::vector<Value>& inputs, const
   // A node's name cannot begin with an underscore, as some ops' do.
   const std::string_view label = op.substr(op.find_first_not_of('_'));
   if (scope_.empty()) return named(label, op, inputs, attrs);
-  return named(fmt::format("{}/{}", scope_, label), op, inputs, attrs);
+  thread_local std::string name;
+  return named(name.assign(scope_).append("/").append(label), op, inputs, attrs);
 }
 
 Node* Builder::after(const std::vector<Node*>& nodes) {

@@ -22,6 +22,7 @@ struct Frame {
 std::vector<Call> calls_in(std::span<Node* const> nodes) {
   std::vector<Call> calls;
   for (const Node* node : nodes) {
+    if (!node->may_name_functions()) continue;
     for (Function* callee : functions_named_by(*node)) calls.push_back({node, callee});
   }
   return calls;
@@ -53,6 +54,7 @@ Function* called_function(const Node& node) {
 }
 
 std::vector<Function*> functions_named_by(const Node& node) {
+  if (!node.may_name_functions()) return {};
   const Module& module = node.module();
   std::vector<Function*> found;
   if (Function* function = node.function_as_op()) found.push_back(function);

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "ir/attr.h"
-#include "ir/op_signature.h"
+#include "ir/edge_list.h"
+#include "ir/operation.h"
 #include "support/arena.h"
 
 namespace graphshard {
@@ -33,6 +33,9 @@ struct Value {
   friend Hash AbslHashValue(Hash hash, const Value& value) {  // NOLINT: the name is Abseil's.
     return Hash::combine(std::move(hash), value.node, value.index);
   }
+
+ private:
+  DataType type_past_the_last() const;
 };
 
 // An edge, as its source sees it.
@@ -61,8 +64,10 @@ class Node {
   bool is_removed() const { return removed_; }
 
   std::string_view name() const { return name_; }
-  std::string_view op() const { return op_; }
-  bool is(std::string_view op) const { return op_ == op; }
+  std::string_view op() const { return operation_->op; }
+  bool is(std::string_view op) const { return operation_->op == op; }
+  // Nodes with the same one have the same op and attrs, so it can key a memo. It is null for some.
+  const Operation* shared_operation() const { return operation_->is_shared ? operation_ : nullptr; }
   std::string_view device() const { return device_; }
   // Takes a number if the name is in use.
   void rename(std::string_view name);
@@ -70,19 +75,25 @@ class Node {
   void set_device(std::string_view device);
 
   // Of TensorFlow's op, the model's custom op, or the library function; null if unknown.
-  const OpSignature* signature() const;
+  const OpSignature* signature() const {
+    return operation_->signature != nullptr ? operation_->signature : find_signature();
+  }
   // The library function that it calls by name, if any.
   Function* function_as_op() const;
+  // False only if neither its op nor an attr is a function.
+  bool may_name_functions() const {
+    return operation_->signature == nullptr || operation_->may_name_functions;
+  }
   // An op of unknown signature may have any effect.
   bool is_stateful() const;
 
-  std::span<const Attr> attrs() const { return attrs_.view(); }
+  std::span<const Attr> attrs() const { return operation_->attrs.view(); }
   // Falls back on the op's default.
   AttrValue attr(std::string_view key) const {
-    const Attr* own = find_attr(key);
+    const Attr* own = operation_->find_attr(key);
     return own != nullptr ? own->value : key.starts_with('_') ? AttrValue() : default_attr(key);
   }
-  bool has_attr(std::string_view key) const { return find_attr(key) != nullptr; }
+  bool has_attr(std::string_view key) const { return operation_->find_attr(key) != nullptr; }
   void set_attr(std::string_view key, const EncodedAttr& value);
   // Shares the bytes, which must live as long as the module.
   void set_attr(std::string_view key, AttrValue value);
@@ -102,7 +113,9 @@ class Node {
 
   // For an op of unknown signature: as many as are in use, each of type kInvalid.
   int num_outputs() const { return static_cast<int>(output_types().size()); }
-  std::span<const DataType> output_types() const;
+  std::span<const DataType> output_types() const {
+    return operation_->types_known ? operation_->output_types.view() : find_output_types();
+  }
   Value output(int i = 0) { return {this, i}; }
   std::vector<Value> outputs();
   // The types that the signature asks for; the signature must be known.
@@ -132,43 +145,35 @@ class Node {
 
   Node() = default;
   Arena& arena() const;
-  // Inline, so that comparing with a constant key takes no call.
-  const Attr* find_attr(std::string_view key) const {
-    for (const Attr& attr : attrs_) {
-      if (attr.key == key) return &attr;
-    }
-    return nullptr;
-  }
+  const OpSignature* find_signature() const;
+  std::span<const DataType> find_output_types() const;
   AttrValue default_attr(std::string_view key) const;
+  // The bytes must live as long as the module.
+  void set_name(std::string_view name);
   void touch();
   void link_control(Node* source);
   void unlink_control(size_t position);
+  void unlink_inputs();
   uint32_t add_use(Use use);
   void remove_use(uint32_t slot);
   void append_types(const ArgSignature& arg, std::vector<DataType>& types) const;
 
   // What walks over a graph read comes first, so that they touch few cache lines.
   uint32_t id_ = 0;
-  mutable bool types_known_ = false;
   bool removed_ = false;
   bool untouched_ = false;
-  bool named_ : 1 = true;
-  bool may_have_other_fields_ : 1 = true;
+  bool named_ = false;
+  bool may_have_other_fields_ = true;
   Graph* graph_ = nullptr;
-  std::string_view op_;
-  mutable const OpSignature* signature_ = nullptr;
-  ArenaVector<Attr> attrs_;
-  ArenaVector<Value> inputs_;
-  ArenaVector<Node*> controls_;
+  Operation* operation_ = nullptr;
+  EdgeList<Value> inputs_;
+  EdgeList<Node*> controls_;
   ArenaVector<Use> uses_;
   std::string_view name_;
-  mutable ArenaVector<DataType> output_types_;
+  const Origin* origin_ = nullptr;
   std::string_view device_;
   std::string_view source_bytes_;
-  const Origin* origin_ = nullptr;
-  // Where each edge stands in its source's `uses_`, so that unlinking takes constant time.
-  ArenaVector<uint32_t> input_slots_;
-  ArenaVector<uint32_t> control_slots_;
+  uint32_t name_hash_ = 0;
 };
 
 // The top level of a module, or a function's body.
@@ -193,13 +198,15 @@ class Graph {
   // "node" or "node:1"; a null value if there is no such node.
   Value find_tensor(std::string_view name) const;
 
+  // Makes room for as many more nodes.
+  void reserve(size_t count);
   // A name that is in use gets `_1`, `_2`, ... appended.
   Node* add(std::string_view name, std::string_view op);
   // The same op, device, attrs and origin, without edges. Both graphs must share one arena.
   Node* add_copy(const Node& node, std::string_view name);
   // Moves nodes here from another graph of the module, under new ids. The edges among them stay;
-  // the caller must replace or remove all others.
-  void take(std::span<Node* const> nodes);
+  // the caller must replace or remove all others. Their names get `prefix` in front.
+  void take(std::span<Node* const> nodes, std::string_view prefix = {});
   // Its remaining control consumers lose the edge. Data consumers must be rewired or removed too.
   void remove(Node* node);
 
@@ -217,13 +224,12 @@ class Graph {
   struct Names;
 
   // In no name index: a function's results have a namespace of their own.
-  Node* add_unnamed();
-  // `name` must live as long as the module. False if it is in use.
-  bool claim_name(Node* node, std::string_view name);
-  void claim_unique_name(Node* node, std::string_view base);
+  Node* add_unnamed(Operation* operation);
+  // Enters the node under the name that it has. False if that is in use.
+  bool claim_name(Node* node);
+  void claim_unique_name(Node* node);
   void release_name(Node* node);
-  void prefetch_name(std::string_view name) const;
-  void reserve(size_t count);
+  void prefetch_name(uint32_t hash) const;
 
   Module& module_;
   Function* function_;
@@ -231,8 +237,14 @@ class Graph {
   std::vector<Node*> nodes_;
   size_t size_ = 0;
   std::unique_ptr<Names> names_;
+  std::string_view last_device_;
   bool untouched_ = false;
 };
+
+inline DataType Value::type() const {
+  const std::span<const DataType> types = node->output_types();
+  return static_cast<size_t>(index) < types.size() ? types[index] : type_past_the_last();
+}
 
 // Splits "node:1" into the node's name and the output's number.
 std::pair<std::string_view, int> split_tensor_name(std::string_view name);

@@ -9,6 +9,8 @@
 
 namespace graphshard {
 
+class WireWriter;
+
 // Fills an empty module. `bytes` must live as long as its arena.
 void read_graph_def(std::string_view bytes, Module& module);
 
@@ -17,6 +19,7 @@ void read_function_body(Function& function);
 
 // What no pass touched is written back as it came.
 std::string write_graph_def(Module& module);
+void write_graph_def(Module& module, WireWriter& out);
 
 // "node:output:1", or an argument's name: how a function's body names a tensor.
 std::string spell_in_function(Value value);

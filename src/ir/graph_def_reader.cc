@@ -2,6 +2,8 @@
 
 #include "ir/diagnostics.h"
 #include "ir/graph_def.h"
+#include "ir/name_index.h"
+#include "ir/operation_table.h"
 #include "support/text.h"
 #include "support/wire.h"
 
@@ -33,18 +35,26 @@ class WireLoader {
   static void read_body(Function& function) { WireLoader(function.body_).read_function(function); }
 
  private:
-  using Table = absl::flat_hash_map<std::string_view, std::string_view>;
+  using Table = absl::flat_hash_map<std::string_view, std::string_view, BytesHash>;
 
+  // "^node" or "node:1"; in a function also "node:output:1", or "node:output" for all its tensors.
+  struct InputName {
+    std::string_view text;
+    std::string_view node;
+    std::optional<std::string_view> output = {};
+    int index = 0;
+    bool has_index = false;
+  };
+  // An edge whose source may come later in the file.
   struct Pending {
-    Node* node;
-    size_t end_of_inputs;
+    Node* user;
+    std::string_view input;
   };
 
   void reserve_nodes(std::string_view message, uint32_t field) {
     size_t count = 0;
     for (WireReader in(message); in.next();) count += in.field() == field ? 1 : 0;
     graph_.reserve(count);
-    pending_.reserve(count);
   }
 
   void read_library(std::string_view library) {
@@ -70,8 +80,7 @@ class WireLoader {
     reserve_nodes(bytes, 3);
     for (WireReader in(signature); in.next();) {
       if (in.field() != 2) continue;
-      Node* arg = graph_.add_unnamed();
-      arg->op_ = "_Arg";
+      Node* arg = graph_.add_unnamed(module_.operations().without_attrs("_Arg"));
       set_interface(*arg, in.bytes());
       claim(arg);
       function.args_.push_back(arg);
@@ -91,7 +100,7 @@ class WireLoader {
     read_results(function, signature, results);
     std::sort(control_results.begin(), control_results.end());  // A map has no order of its own.
     for (const auto& [name, effect] : control_results) {
-      Node* result = function.add_sink(name, "_ControlRetval");
+      Node* result = function.add_sink(name, true);
       result->link_control(source_named(*result, effect));
       function.control_results_.push_back(result);
     }
@@ -102,7 +111,7 @@ class WireLoader {
   void read_results(Function& function, std::string_view signature, const Table& sources) {
     for (WireReader in(signature); in.next();) {
       if (in.field() != 3) continue;
-      Node* result = function.add_sink("", "_Retval");
+      Node* result = function.add_sink("", false);
       set_interface(*result, in.bytes());
       const auto source = sources.find(result->name());
       if (source == sources.end()) fail_at(*result, "the function does not say what it returns");
@@ -114,7 +123,7 @@ class WireLoader {
 
   static void set_interface(Node& node, std::string_view arg_def) {
     const ArgSignature arg = decode_arg_signature(arg_def);
-    node.name_ = arg.name;
+    node.set_name(arg.name);
     node.source_bytes_ = arg_def;
     if (arg.is_list())
       fail_at(node, "a function's argument or result that is a list is not supported");
@@ -133,58 +142,50 @@ class WireLoader {
   }
 
   void add_node(std::string_view bytes) {
-    Node* node = graph_.add_unnamed();
-    node->source_bytes_ = bytes;
-    node->may_have_other_fields_ = false;
-    attrs_.clear();
+    std::string_view name;
+    std::string_view op;
+    std::string_view device;
+    std::string_view attrs;
+    bool has_other_fields = false;
+    inputs_.clear();
     for (WireReader in(bytes); in.next();) {
-      if (in.field() == 1) graph_.prefetch_name(node->name_ = in.bytes());
-      if (in.field() > 5) node->may_have_other_fields_ = true;
-      if (in.field() == 2) node->op_ = in.bytes();
-      if (in.field() == 3) input_names_.push_back(in.bytes());
-      if (in.field() == 4) node->device_ = in.bytes();
-      if (in.field() == 5) add_attr(decode_attr_entry(in.bytes()));
+      if (in.field() == 1) name = in.bytes();
+      if (in.field() == 2) op = in.bytes();
+      if (in.field() == 3) inputs_.push_back(in.bytes());
+      if (in.field() == 4) device = in.bytes();
+      has_other_fields |= in.field() > 5;
+      if (in.field() != 5) continue;
+      const std::string_view attr = in.whole_field();
+      attrs = {attrs.empty() ? attr.begin() : attrs.begin(), attr.end()};
     }
-    node->attrs_.reserve(module_.arena(), attrs_.size() + 1);  // Passes often add one.
-    for (const Attr& attr : attrs_) node->attrs_.push_back(module_.arena(), attr);
-    // Passes compare ops all the time, and the table's copy of the name is in the cache.
-    node->signature_ = module_.find_op(node->op_);
-    if (node->signature_ != nullptr) node->op_ = node->signature_->name;
+    graph_.prefetch_name(NameIndex::hash_of(name));
+    Node* node = graph_.add_unnamed(module_.operations().read(op, attrs));
+    node->set_name(name);
+    node->device_ = device;
+    node->source_bytes_ = bytes;
+    node->may_have_other_fields_ = has_other_fields;
     claim(node);
     connect_to_earlier_nodes(*node);
-    pending_.push_back({node, input_names_.size()});
   }
 
   // Most inputs come from nodes that were just read and are still in the cache. The rest must wait.
   void connect_to_earlier_nodes(Node& node) {
-    const auto first = input_names_.begin() +
-                       static_cast<ptrdiff_t>(pending_.empty() ? 0 : pending_.back().end_of_inputs);
-    auto next = first;
-    for (; next != input_names_.end(); ++next) {
-      Node* source = graph_.find(source_name(*next));
+    auto next = inputs_.begin();
+    for (; next != inputs_.end(); ++next) {
+      const InputName input = parse_input(*next);
+      Node* source = graph_.find(input.node);
       if (source == nullptr) break;
-      add_edges(node, *next, source);
+      add_edges(node, input, source);
     }
-    input_names_.erase(first, next);
-  }
-
-  // As in any protobuf map, the last entry for a key wins.
-  void add_attr(const Attr& attr) {
-    const auto same_key = [&](const Attr& earlier) { return earlier.key == attr.key; };
-    const auto earlier = std::find_if(attrs_.begin(), attrs_.end(), same_key);
-    if (earlier == attrs_.end()) return attrs_.push_back(attr);
-    *earlier = attr;
+    for (; next != inputs_.end(); ++next) pending_.push_back({&node, *next});
   }
 
   void claim(Node* node) {
-    if (!graph_.claim_name(node, node->name_)) fail_at(*node, "another node has the same name");
+    if (!graph_.claim_name(node)) fail_at(*node, "another node has the same name");
   }
 
   void connect() {
-    size_t next = 0;
-    for (const auto [node, end] : pending_) {
-      for (; next < end; ++next) add_edges(*node, input_names_[next]);
-    }
+    for (const auto [user, input] : pending_) add_edges(*user, input);
   }
 
   Node* source_named(const Node& user, std::string_view name) const {
@@ -195,53 +196,50 @@ class WireLoader {
     fail_at(user, "its input '{}' does not exist{}", name, suggestion(name, names));
   }
 
-  std::string_view source_name(std::string_view input) const {
-    if (input.starts_with('^')) return input.substr(1);
-    const std::string_view path = split_tensor_name(input).first;
-    return graph_.function() == nullptr ? path : path.substr(0, path.find(':'));
-  }
-
-  void add_edges(Node& user, std::string_view name) {
-    add_edges(user, name, source_named(user, source_name(name)));
-  }
-
-  void add_edges(Node& user, std::string_view name, Node* source) {
-    if (name.starts_with('^')) return user.link_control(source);
-    const auto [path, index] = split_tensor_name(name);
+  InputName parse_input(std::string_view text) const {
+    if (text.starts_with('^')) return {text, text.substr(1)};
+    const auto [path, index] = split_tensor_name(text);
     const size_t colon = graph_.function() == nullptr ? std::string_view::npos : path.find(':');
-    if (colon == std::string_view::npos) return user.add_input({source, index});
+    if (colon == std::string_view::npos) return {text, path, {}, index};
+    return {text, path.substr(0, colon), path.substr(colon + 1), index, path.size() < text.size()};
+  }
 
-    // In a function: "node:output:1", or "node:output" for all tensors of that output.
+  void add_edges(Node& user, std::string_view text) {
+    const InputName input = parse_input(text);
+    add_edges(user, input, source_named(user, input.node));
+  }
 
+  void add_edges(Node& user, const InputName& input, Node* source) {
+    if (input.text.starts_with('^')) return user.link_control(source);
+    if (!input.output) return user.add_input({source, input.index});
     const OpSignature* op = source->signature();
     if (op == nullptr) {
-      return user.add_input(
-          {source, module_.number_of_unknown_output(source->op(), name.substr(colon + 1))});
+      const std::string_view spelling = input.text.substr(input.node.size() + 1);
+      return user.add_input({source, module_.number_of_unknown_output(source->op(), spelling)});
     }
     int first = 0;
     for (const ArgSignature& arg : op->outputs) {
-      if (arg.name != path.substr(colon + 1)) {
+      if (arg.name != input.output) {
         first += source->arg_length(arg);
-      } else if (path.size() < name.size()) {
-        return user.add_input({source, first + index});
+      } else if (input.has_index) {
+        return user.add_input({source, first + input.index});
       } else {
         for (int i = 0; i < source->arg_length(arg); ++i) user.add_input({source, first + i});
         return;
       }
     }
-    fail_at(user, "its input '{}' names an output that {} does not have", name, source->op());
+    fail_at(user, "its input '{}' names an output that {} does not have", input.text, source->op());
   }
 
   void mark_untouched() {
-    for (const Pending& pending : pending_) pending.node->untouched_ = true;
+    for (Node* node : graph_.nodes_) node->untouched_ = true;
     graph_.untouched_ = true;
   }
 
   Graph& graph_;
   Module& module_;
   std::vector<Pending> pending_;
-  std::vector<std::string_view> input_names_;
-  std::vector<Attr> attrs_;
+  std::vector<std::string_view> inputs_;
 };
 
 void read_graph_def(std::string_view bytes, Module& module) {

@@ -1,11 +1,11 @@
 #include "ir/module.h"
 
 #include <absl/container/flat_hash_map.h>
-#include <absl/container/flat_hash_set.h>
 
 #include <algorithm>
 
 #include "ir/graph_def.h"
+#include "ir/operation_table.h"
 #include "support/error.h"
 #include "support/wire.h"
 
@@ -72,16 +72,22 @@ Node* Function::add_arg(std::string_view name, DataType type) {
   return arg;
 }
 
-Node* Function::add_sink(std::string_view name, std::string_view op) {
-  Node* sink = body().add_unnamed();
-  sink->name_ = module().arena().copy(name);
-  sink->op_ = op;
+Node* Function::add_sink(std::string_view name, bool is_control) {
+  static const OpSignature kControlResult = {"_ControlRetval", {}, {}, {}, true};
+  Arena& arena = module().arena();
+  if (is_control && control_result_ == nullptr) {
+    control_result_ = arena.make(Operation(arena, kControlResult.name, &kControlResult));
+    control_result_->is_shared = true;
+  }
+  Node* sink = body().add_unnamed(is_control ? control_result_
+                                             : module().operations().without_attrs("_Retval"));
+  sink->set_name(name);
   interface_changed();
   return sink;
 }
 
 Node* Function::add_result(std::string_view name, Value value) {
-  Node* result = add_sink(name, "_Retval");
+  Node* result = add_sink(module().arena().copy(name), false);
   result->add_input(value);
   result->set_attr("T", attr::type(without_ref(value.type())));
   results_.push_back(result);
@@ -89,7 +95,7 @@ Node* Function::add_result(std::string_view name, Value value) {
 }
 
 Node* Function::add_control_result(Node* effect) {
-  Node* result = add_sink(effect->name(), "_ControlRetval");
+  Node* result = add_sink(effect->name(), true);
   result->add_control(effect);
   control_results_.push_back(result);
   return result;
@@ -97,9 +103,10 @@ Node* Function::add_control_result(Node* effect) {
 
 void Function::keep_only(std::vector<Node*>& current, std::vector<Node*> kept) {
   load();
-  const absl::flat_hash_set<Node*> stays(kept.begin(), kept.end());
+  std::vector<bool> stays(body_.id_limit());
+  for (const Node* node : kept) stays[node->id()] = true;
   for (Node* node : current) {
-    if (!stays.contains(node)) body_.remove(node);
+    if (!stays[node->id()]) body_.remove(node);
   }
   current = std::move(kept);
   interface_changed();
@@ -162,20 +169,24 @@ const OpSignature& Function::signature() {
 }
 
 struct Module::Tables {
+  explicit Tables(Module& module) : operations(module) {}
+
+  OperationTable operations;
   std::vector<std::unique_ptr<Function>> functions;
-  absl::flat_hash_map<std::string_view, Function*> by_name;
+  absl::flat_hash_map<std::string_view, Function*, BytesHash> by_name;
   absl::flat_hash_map<std::string, int> last_suffix;
-  absl::flat_hash_map<std::string_view, const OpSignature*> ops;
-  std::vector<std::shared_ptr<const OpSignature>> custom_ops;
+  absl::flat_hash_map<std::string_view, const OpSignature*, BytesHash> ops;
   absl::flat_hash_map<std::string_view, std::vector<std::string_view>> unknown_outputs;
 };
 
 Module::Module(std::shared_ptr<Arena> arena)
     : arena_(std::move(arena)),
-      tables_(std::make_unique<Tables>()),
+      tables_(std::make_unique<Tables>(*this)),
       graph_(std::make_unique<Graph>(*this, nullptr)) {}
 
 Module::~Module() = default;
+
+OperationTable& Module::operations() const { return tables_->operations; }
 
 std::unique_ptr<Module> Module::sibling() const {
   auto other = std::make_unique<Module>(arena_);
@@ -183,7 +194,6 @@ std::unique_ptr<Module> Module::sibling() const {
   other->versions = versions;
   other->debug_info = debug_info;
   other->tables_->ops = tables_->ops;
-  other->tables_->custom_ops = tables_->custom_ops;
   other->tables_->unknown_outputs = tables_->unknown_outputs;
   return other;
 }
@@ -239,6 +249,7 @@ Function* Module::add_function(std::string_view name) {
 Function* Module::add_copy(Function& function, std::string_view name) {
   Function* copy = add_function(name);
   Graph& body = function.body();
+  copy->body_.reserve(body.size());
   std::vector<Node*> copies(body.id_limit());
   const std::vector<Node*> nodes = body.nodes();
   for (Node* node : nodes) {
@@ -247,7 +258,7 @@ Function* Module::add_copy(Function& function, std::string_view name) {
       made = copy->body_.add_copy(*node, node->name());
       continue;
     }
-    made = copy->add_sink(node->name(), node->op());
+    made = copy->add_sink(node->name(), node->is("_ControlRetval"));
     made->source_bytes_ = node->source_bytes_;
     for (const Attr& attr : node->attrs()) made->set_attr(attr.key, attr.value);
   }
@@ -284,7 +295,7 @@ void Module::add_custom_op(std::string_view op_def) {
   if (find_op(bytes_field(op_def, 1)) != nullptr) return;
   auto op = std::make_shared<const OpSignature>(OpSignature::decode(op_def));
   tables_->ops[op->name] = op.get();
-  tables_->custom_ops.push_back(std::move(op));
+  arena_->keep_alive(std::move(op));
 }
 
 int Module::producer() const {

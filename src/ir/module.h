@@ -11,6 +11,8 @@
 
 namespace graphshard {
 
+class OperationTable;
+
 // A library function. Its interface is nodes of its body, so that rewiring treats all edges alike:
 //   `_Arg`            one for each argument, with its type in `T` and the argument's own attrs;
 //   `_Retval`         one for each result, with `T` and one input;
@@ -56,7 +58,8 @@ class Function {
 
   void load();
   void interface_changed();
-  Node* add_sink(std::string_view name, std::string_view op);
+  // `name` must live as long as the module.
+  Node* add_sink(std::string_view name, bool is_control);
   void keep_only(std::vector<Node*>& current, std::vector<Node*> kept);
 
   std::string_view name_;
@@ -68,6 +71,7 @@ class Function {
   std::vector<Node*> control_results_;
   std::vector<Attr> attrs_;
   std::optional<OpSignature> signature_;
+  Operation* control_result_ = nullptr;
   bool signature_is_stale_ = false;
 };
 
@@ -127,10 +131,13 @@ class Module {
   std::string_view debug_info;          // A GraphDebugInfo, for messages only.
 
  private:
+  friend class Function;
   friend class Graph;
+  friend class Node;
   friend class WireLoader;
   struct Tables;
 
+  OperationTable& operations() const;
   uint32_t next_graph_number() { return graph_count_++; }
   Function* adopt(std::string_view name, std::string_view source_bytes);
   std::string unused_function_name(std::string_view base);
@@ -143,11 +150,11 @@ class Module {
 };
 
 inline bool is_function_result(const Node& node) {
-  return node.graph().function() != nullptr && (node.is("_Retval") || node.is("_ControlRetval"));
+  return (node.is("_Retval") || node.is("_ControlRetval")) && node.graph().function() != nullptr;
 }
 
 inline bool is_function_arg(const Node& node) {
-  return node.graph().function() != nullptr && node.is("_Arg");
+  return node.is("_Arg") && node.graph().function() != nullptr;
 }
 
 }  // namespace graphshard

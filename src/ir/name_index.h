@@ -1,9 +1,6 @@
 // Finds a graph's nodes by name.
 #pragma once
 
-#include <absl/hash/hash.h>
-#include <absl/strings/string_view.h>
-
 #include <bit>
 #include <cstdint>
 #include <string_view>
@@ -11,6 +8,7 @@
 #include <vector>
 
 #include "ir/graph.h"
+#include "support/hash.h"
 #include "support/huge_pages.h"
 
 namespace graphshard {
@@ -21,6 +19,8 @@ namespace graphshard {
 class NameIndex {
  public:
   explicit NameIndex(const std::vector<Node*>& nodes_by_id) : nodes_(nodes_by_id), slots_(8) {}
+
+  static uint32_t hash_of(std::string_view name) { return static_cast<uint32_t>(hash_bytes(name)); }
 
   void reserve(size_t count) {
     if (count * 4 <= slots_.size() * 3) return;
@@ -39,13 +39,12 @@ class NameIndex {
     return slot.id == kEmpty ? nullptr : nodes_[slot.id];
   }
 
-  // Starts loading the slot that `name` will need.
-  void prefetch(std::string_view name) const { __builtin_prefetch(&slots_[wrap(hash_of(name))]); }
+  // Starts loading the slot that a name will need.
+  void prefetch(uint32_t hash) const { __builtin_prefetch(&slots_[wrap(hash)]); }
 
   // False if the name is in use.
-  bool insert(std::string_view name, uint32_t id) {
-    reserve(size_ + 1);
-    const uint32_t hash = hash_of(name);
+  bool insert(std::string_view name, uint32_t hash, uint32_t id) {
+    if (size_ * 4 >= slots_.size() * 3) reserve(size_ + 1);
     Slot& slot = slots_[probe_for(name, hash)];
     if (slot.id != kEmpty) return false;
     slot = {hash, id};
@@ -53,8 +52,8 @@ class NameIndex {
     return true;
   }
 
-  void erase(std::string_view name, uint32_t id) {
-    size_t hole = probe(hash_of(name), [&](Slot slot) { return slot.id == id; });
+  void erase(uint32_t hash, uint32_t id) {
+    size_t hole = probe(hash, [&](Slot slot) { return slot.id == id; });
     if (slots_[hole].id == kEmpty) return;
     // A later slot fills the hole unless its search starts after it.
     for (size_t at = wrap(hole + 1); slots_[at].id != kEmpty; at = wrap(at + 1)) {
@@ -73,9 +72,6 @@ class NameIndex {
     uint32_t id = kEmpty;
   };
 
-  static uint32_t hash_of(std::string_view name) {
-    return static_cast<uint32_t>(absl::Hash<absl::string_view>()({name.data(), name.size()}));
-  }
   size_t wrap(size_t position) const { return position & (slots_.size() - 1); }
 
   // The first slot that matches or is empty.

@@ -7,6 +7,8 @@
 #include <mutex>
 
 #include "support/arena.h"
+#include "support/error.h"
+#include "support/hash.h"
 #include "support/text.h"
 #include "support/wire.h"
 
@@ -51,10 +53,12 @@ AttrSignature parse_attr(std::string_view text, Arena& arena) {
 class Registry {
  public:
   Registry() {
-    for (const std::string_view line : split(kTensorflowOps, '\n')) {
-      if (!line.starts_with('#')) ops_[line.substr(0, line.find('|'))].line = line;
+    const std::vector<std::string_view> lines = split(kTensorflowOps, '\n');
+    expect(lines.size() <= kMostTensorflowOps, "room for all of TensorFlow's ops");
+    ops_.reserve(lines.size());
+    for (const std::string_view line : lines) {
+      if (!line.empty() && line[0] != '#') ops_[line.substr(0, line.find('|'))].line = line;
     }
-    ops_.erase("");
   }
 
   const OpSignature* find(std::string_view name) {
@@ -80,6 +84,7 @@ class Registry {
     };
     OpSignature op;
     op.name = columns[0];
+    op.number = parsed_++;
     for (const std::string_view word : words(1)) op.inputs.push_back(parse_arg(word));
     for (const std::string_view word : words(2)) op.outputs.push_back(parse_arg(word));
     for (const std::string_view word : words(3)) op.attrs.push_back(parse_attr(word, defaults_));
@@ -87,7 +92,8 @@ class Registry {
     return op;
   }
 
-  absl::flat_hash_map<std::string_view, Entry> ops_;
+  absl::flat_hash_map<std::string_view, Entry, BytesHash> ops_;
+  int parsed_ = 0;
   Arena defaults_;
   std::mutex mutex_;
 };

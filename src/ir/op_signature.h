@@ -31,11 +31,15 @@ struct OpSignature {
   std::vector<ArgSignature> outputs;
   std::vector<AttrSignature> attrs;
   bool is_stateful = false;
+  // Its place among TensorFlow's ops, to index side tables; -1 for any other op.
+  int number = -1;
 
   // The result points into `op_def`.
   static OpSignature decode(std::string_view op_def);
   const AttrSignature* find_attr(std::string_view key) const;
 };
+
+inline constexpr int kMostTensorflowOps = 4096;
 
 ArgSignature decode_arg_signature(std::string_view arg_def);
 

@@ -61,6 +61,7 @@ std::vector<Node*> needed_in_order(const Graph& graph, std::span<Node* const> ro
       } else {
         visits[source->id()] = Visit::kOpen;
         stack.push_back({source, 0});
+        for (const Value input : source->inputs()) __builtin_prefetch(input.node);
       }
     }
   }
@@ -84,6 +85,20 @@ bool prune(Graph& graph, std::vector<Node*> roots) {
     if (!needed[node->id()]) graph.remove(node);
   }
   return graph.size() < before;
+}
+
+void remove_unused(Function& function) {
+  std::vector<Node*> pending = function.body().nodes();
+  while (!pending.empty()) {
+    Node* node = pending.back();
+    pending.pop_back();
+    if (!node->uses().empty() || node->is_removed() || is_function_arg(*node) ||
+        is_function_result(*node))
+      continue;
+    for (const Value input : node->inputs()) pending.push_back(input.node);
+    pending.insert(pending.end(), node->controls().begin(), node->controls().end());
+    function.body().remove(node);
+  }
 }
 
 }  // namespace graphshard

@@ -19,4 +19,7 @@ std::vector<Node*> topological_order(const Graph& graph);
 // Returns whether anything went.
 bool prune(Graph& graph, std::vector<Node*> roots = {});
 
+// The same for a function without cycles, and much quicker.
+void remove_unused(Function& function);
+
 }  // namespace graphshard

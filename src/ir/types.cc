@@ -114,9 +114,10 @@ int64_t StaticShape::num_elements() const {
 
 std::string StaticShape::to_string() const {
   if (!dims) return "[*]";
-  std::vector<std::string> sizes;
-  for (const int64_t size : *dims) sizes.push_back(size < 0 ? "?" : std::to_string(size));
-  return "[" + join(sizes, ",") + "]";
+  std::string text = "[";
+  for (const int64_t size : *dims)
+    text.append(text.size() > 1 ? "," : "").append(size < 0 ? "?" : std::to_string(size));
+  return text += ']';
 }
 
 }  // namespace graphshard

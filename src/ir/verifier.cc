@@ -1,5 +1,7 @@
 #include "ir/verifier.h"
 
+#include <absl/container/flat_hash_map.h>
+
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
 #include "ir/traversal.h"
@@ -29,9 +31,21 @@ void verify_call(const Node& node) {
   }
 }
 
-}  // namespace
+// The types that a node's inputs must have, if that is known.
+using InputTypes = std::optional<std::vector<DataType>>;
 
-void verify_node(const Node& node) {
+InputTypes verify_attrs(const Node& node) {
+  const OpSignature* op = node.signature();
+  if (op == nullptr || is_function_arg(node) || has_placeholder(node)) return std::nullopt;
+  for (const AttrSignature& attr : op->attrs) {
+    if (!attr.default_value.present() && !node.has_attr(attr.name) && !is_function_result(node)) {
+      fail_at(node, "the attr '{}' is missing", attr.name);
+    }
+  }
+  return node.expected_input_types();
+}
+
+void verify_sources(const Node& node) {
   for (const Value input : node.inputs()) {
     if (input.node->is_removed()) fail_at(node, "its input '{}' was removed", input.name());
     if (input.node->signature() != nullptr && input.index >= input.node->num_outputs()) {
@@ -39,22 +53,39 @@ void verify_node(const Node& node) {
               input.node->num_outputs());
     }
   }
-  const OpSignature* op = node.signature();
-  if (op == nullptr || is_function_arg(node) || has_placeholder(node)) return;
-  for (const AttrSignature& attr : op->attrs) {
-    if (!attr.default_value.present() && !node.has_attr(attr.name) && !is_function_result(node)) {
-      fail_at(node, "the attr '{}' is missing", attr.name);
-    }
-  }
-  const std::vector<DataType> expected = node.expected_input_types();
-  if (expected.size() != node.inputs().size()) {
-    fail_at(node, "it has {} input(s), but the op takes {}", node.num_inputs(), expected.size());
+}
+
+void verify_input_types(const Node& node, const InputTypes& expected) {
+  if (!expected) return;
+  if (expected->size() != node.inputs().size()) {
+    fail_at(node, "it has {} input(s), but the op takes {}", node.num_inputs(), expected->size());
   }
   for (int i = 0; i < node.num_inputs(); ++i) {
-    if (!accepts(expected[i], node.input(i).type())) {
+    if (!accepts((*expected)[i], node.input(i).type())) {
       fail_at(node, "its input '{}' is {}, but the op takes {}", node.input(i).name(),
-              type_name(node.input(i).type()), type_name(expected[i]));
+              type_name(node.input(i).type()), type_name((*expected)[i]));
     }
+  }
+}
+
+}  // namespace
+
+void verify_node(const Node& node) {
+  verify_sources(node);
+  verify_input_types(node, verify_attrs(node));
+}
+
+void verify_nodes(const Graph& graph) {
+  absl::flat_hash_map<const Operation*, InputTypes> known;
+  for (const Node* node : graph.nodes()) {
+    if (node->shared_operation() == nullptr) {
+      verify_node(*node);
+      continue;
+    }
+    verify_sources(*node);
+    const auto [entry, is_new] = known.try_emplace(node->shared_operation());
+    if (is_new) entry->second = verify_attrs(*node);
+    verify_input_types(*node, entry->second);
   }
 }
 

@@ -7,6 +7,7 @@ namespace graphshard {
 // Checks a node against its op's signature: required attrs, and the number and types of inputs.
 // An op of unknown signature passes.
 void verify_node(const Node& node);
+void verify_nodes(const Graph& graph);
 
 // Checks every node of every graph, the functions that they name, and that only TF1 loops form
 // cycles. Raises an Error at the first fault.

@@ -69,7 +69,7 @@ int new_container(OpContext& c) {
 void new_list(OpContext& c) {
   const int list = new_container(c);
   declare_shape(c, list, 0);
-  if (c.node().is("TensorListReserve")) c.containers().forget_contents(list);
+  if (c.is("TensorListReserve")) c.containers().forget_contents(list);
   if (!c.facts(0).has_rank) throw NoRule{"the rank of its element shape is unknown"};
   c.always_lower_with("new_collection");
 }
@@ -78,7 +78,7 @@ void list_from_tensor(OpContext& c) {
   const int list = c.containers().create(c.node());
   const Axes element = store(c, list, 0, 1);
   c.containers().forget_contents(list);
-  bind_shape(c, c.node().is("TensorListFromTensor") ? 1 : 2, element);
+  bind_shape(c, c.is("TensorListFromTensor") ? 1 : 2, element);
   c.result_handle(0, list, element);
 }
 
@@ -149,7 +149,7 @@ void new_array(OpContext& c) {
   const int array = new_container(c);
   c.result_facts(0).dims = {2};
   c.containers().declare(array, Facts::of(c.attr("element_shape").shape()));
-  if (c.node().is("TensorArrayV3")) c.containers().forget_contents(array);
+  if (c.is("TensorArrayV3")) c.containers().forget_contents(array);
   c.result(1, {});
   c.always_lower_with("new_collection");
 }

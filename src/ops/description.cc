@@ -2,6 +2,9 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <array>
+#include <atomic>
+
 #include "ops/families.h"
 #include "ops/notation.h"
 #include "support/text.h"
@@ -45,6 +48,16 @@ const std::vector<OpFamily>& op_families() {
 const OpRow* find_op_row(std::string_view op) {
   const auto found = op_index().rows.find(op);
   return found == op_index().rows.end() ? nullptr : found->second;
+}
+
+const OpRow* find_op_row(const Node& node) {
+  static std::array<std::atomic<const OpRow*>, kMostTensorflowOps> by_number;
+  const OpSignature* op = node.signature();
+  if (op == nullptr || op->number < 0) return find_op_row(node.op());
+  const OpRow* row = by_number[op->number].load(std::memory_order_acquire);
+  if (row == nullptr)
+    by_number[op->number].store(row = find_op_row(node.op()), std::memory_order_release);
+  return row;
 }
 
 void describe_op(const OpRow& row, OpContext& context) {

@@ -56,6 +56,7 @@ const std::vector<OpFamily>& op_families();
 
 // Null if no table has the op.
 const OpRow* find_op_row(std::string_view op);
+const OpRow* find_op_row(const Node& node);
 
 // Raises NoRule where the node must run whole, and an Error where its shapes cannot fit.
 void describe_op(const OpRow& row, OpContext& context);

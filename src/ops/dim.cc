@@ -25,6 +25,7 @@ uint32_t Symbols::intern(const Product& product) {
 }
 
 Dim Symbols::add(Value tensor, int dimension) {
+  ++changes_;
   symbols_.push_back({tensor, dimension});
   return {1, intern({static_cast<uint32_t>(symbols_.size() - 1)})};
 }
@@ -94,6 +95,7 @@ bool Symbols::bind(Dim symbol, Dim value, const Graph& graph) {
 }
 
 bool Symbols::equate(Dim a, Dim b, const Graph& graph) {
+  ++changes_;
   a = resolve(a);
   b = resolve(b);
   if (a == b || a.is_unknown() || b.is_unknown() || a.scale <= 0 || b.scale <= 0) return false;

@@ -71,6 +71,9 @@ class Symbols {
   // graph is rewritten, and only in terms of older ones, which are known by then.
   bool equate(Dim a, Dim b, const Graph& graph);
 
+  // Grows with each call of `add` or `equate`.
+  size_t changes() const { return changes_; }
+
   // For comparing costs: a symbol counts as a typical batch.
   double estimate(Dim dim) const;
 
@@ -81,6 +84,7 @@ class Symbols {
   std::vector<Symbol> symbols_;
   std::vector<Product> products_;
   absl::flat_hash_map<Product, uint32_t> product_ids_;
+  size_t changes_ = 0;
 };
 
 }  // namespace graphshard

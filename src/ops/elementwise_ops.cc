@@ -19,7 +19,7 @@ void add_n(OpContext& c) {
   for (int i = 1; i < c.num_operands(); ++i) c.bind(i, axes);
   c.result(0, axes);
   c.set_linearity(Linearity::kSum);
-  if (c.node().is("AccumulateNV2")) c.always_lower_with("accumulate");
+  if (c.is("AccumulateNV2")) c.always_lower_with("accumulate");
 }
 
 void zeros_like(OpContext& c) {

@@ -73,7 +73,7 @@ Blocks blocks_of(OpContext& c, Dim count, Dim block) {
 
 void move_between_space_and_depth(OpContext& c) {
   if (c.rank(0) != 4) throw NoRule{"its image has an unusual rank"};
-  const bool to_depth = c.node().is("SpaceToDepth");
+  const bool to_depth = c.is("SpaceToDepth");
   const size_t channel = channel_dimension(c.node(), 4);
   const Dim block = c.attr("block_size").integer();
   const Dim area = c.symbols().multiply(block, block);

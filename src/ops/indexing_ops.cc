@@ -46,7 +46,7 @@ size_t index_depth(OpContext& c, int indices, size_t rank) {
 }
 
 void gather_nd(OpContext& c) {
-  const Axes source = c.node().is("GatherNd") ? c.operand(0) : c.held(0);
+  const Axes source = c.is("GatherNd") ? c.operand(0) : c.held(0);
   const size_t depth = index_depth(c, 1, source.size());
   Axes picks = c.operand(1);
   picks.pop_back();

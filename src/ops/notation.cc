@@ -231,7 +231,7 @@ class Notation::Application {
       if (terms.empty()) return;
       const Dims& sizes = context_.dims(i);
       context_.bind_trailing(i, match(i, terms, Dims(sizes.end() - terms.size(), sizes.end())));
-    } else if (context_.node().input(i).type() == DataType::kResource) {
+    } else if (context_.operand_type(i) == DataType::kResource) {
       const Facts held = context_.containers().read(context_.container(i));
       if (!held.has_rank) throw NoRule{"the variable's rank is unknown"};
       context_.bind_held(i, match(i, terms, held.dims));

@@ -298,7 +298,7 @@ bool OpContext::can_split(int factor) const {
 
 Rule OpContext::finish() {
   for (int t = 0; t < std::ssize(rule_.tensors); ++t) {
-    const Value tensor = t < num_operands() ? node_.input(t) : node_.output(t - num_operands());
+    const Value tensor = tensor_of(node_, t);
     if (rule_.tensors[t].empty() || rule_.holds_elements(t) || can_be_cut(tensor.type())) continue;
     for (const int8_t factor : rule_.tensors[t]) keep_whole({factor});
   }

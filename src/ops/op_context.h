@@ -32,7 +32,15 @@ class OpContext {
   OpContext(Node& node, std::span<const Facts* const> operands, std::span<Facts> results,
             Symbols& symbols, Containers& containers);
 
-  Node& node() const { return node_; }
+  // A description that never asks for the node holds for all nodes with the same op, attrs and
+  // operands, and runs once for them all.
+  Node& node() const {
+    saw_node_ = true;
+    return node_;
+  }
+  bool saw_node() const { return saw_node_; }
+  bool is(std::string_view op) const { return node_.is(op); }
+  DataType operand_type(int operand) const { return node_.input(operand).type(); }
   AttrValue attr(std::string_view key) const { return node_.attr(key); }
   Symbols& symbols() const { return symbols_; }
   Containers& containers() const { return containers_; }
@@ -85,6 +93,8 @@ class OpContext {
 
   // Handles. A handle that a description ignores makes its container stay whole.
   int container(int operand);
+  // The variable that this VarHandleOp names, or none if it is not to be sharded.
+  int named_variable() const { return containers_.variable(node_); }
   Axes held(int operand);
   void bind_held(int operand, const Axes& axes);
   void result_handle(int result, int container, const Axes& held = {});
@@ -119,6 +129,7 @@ class OpContext {
   absl::InlinedVector<int, 2> handles_taken_;
   bool writes_through_handle_ = false;
   bool equated_ = false;
+  mutable bool saw_node_ = false;
 };
 
 Dims sizes_of(const Axes& axes);

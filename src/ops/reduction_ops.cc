@@ -68,7 +68,7 @@ void mean_or_norm(OpContext& c) {
     c.reduce(axis, Reduction::kAdd);
     c.needs_code(axis);
   }
-  c.lower_with(c.node().is("Mean") ? "mean" : "euclidean_norm");
+  c.lower_with(c.is("Mean") ? "mean" : "euclidean_norm");
 }
 
 void reduce_join(OpContext& c) { reduced_axes(c); }

@@ -88,4 +88,9 @@ struct Rule {
   DimDetail detail(int tensor, int dimension) const;
 };
 
+// The operand or result of a node, numbered as in a Rule.
+inline Value tensor_of(Node& node, int tensor) {
+  return tensor < node.num_inputs() ? node.input(tensor) : node.output(tensor - node.num_inputs());
+}
+
 }  // namespace graphshard

@@ -29,7 +29,7 @@ void sorted_segments(OpContext& c) {
   c.require_rank(0, 1, INT32_MAX);
   const Axes data = c.operand(0);
   c.bind(1, {OpContext::whole(data[0].size)});
-  if (!c.node().is("SegmentMean") || !is_integer(c.attr("T").type())) {
+  if (!c.is("SegmentMean") || !is_integer(c.attr("T").type())) {
     c.reduce(data[0], kReduction);
     c.needs_code(data[0]);
   }
@@ -43,7 +43,7 @@ void count_into_bins(OpContext& c) {
   const bool is_unweighted = c.facts(2).static_shape().num_elements() == 0;
   const bool is_weighted = c.dims(2) == c.dims(0);
   if (is_weighted) c.bind(2, values);
-  const Axes rows = part(values, 0, c.node().is("DenseBincount") && values.size() == 2 ? 1 : 0);
+  const Axes rows = part(values, 0, c.is("DenseBincount") && values.size() == 2 ? 1 : 0);
   for (const Axis& axis : values) {
     if (!is_weighted && !is_unweighted) c.keep_whole(axis);
   }

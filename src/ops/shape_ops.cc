@@ -13,7 +13,7 @@ void constant(OpContext& c) {
 void shape_query(OpContext& c) {
   for (int i = 0; i < c.num_results(); ++i) {
     const Facts& operand = c.facts(i);
-    const bool is_scalar = c.node().is("Size") || c.node().is("Rank");
+    const bool is_scalar = c.is("Size") || c.is("Rank");
     const Dim length = operand.has_rank ? Dim(operand.rank()) : Dim::unknown();
     c.result(i, is_scalar ? Axes() : Axes{OpContext::whole(length)});
   }

@@ -79,7 +79,7 @@ void pad(OpContext& c) {
   Axes axes = c.operand(0);
   const Facts& paddings = c.facts(1);
   const bool mirrors = c.node().op().starts_with("Mirror");
-  const int64_t sign = c.node().is("MirrorPadGrad") ? -1 : 1;
+  const int64_t sign = c.is("MirrorPadGrad") ? -1 : 1;
   for (size_t d = 0; d < axes.size(); ++d) {
     const bool listed = paddings.has_contents && paddings.contents.size() == 2 * axes.size();
     const Dim before = listed ? paddings.contents[2 * d] : Dim::unknown();
@@ -101,7 +101,7 @@ void pad(OpContext& c) {
 }
 
 void concat(OpContext& c) {
-  const int first = c.node().is("Concat") ? 1 : 0;
+  const int first = c.is("Concat") ? 1 : 0;
   const int count = c.num_operands() - 1;
   if (c.rank(first) == 0) throw NoRule{"it joins scalars"};
   const int along = c.axis(c.integer(first == 1 ? 0 : count), c.rank(first));
@@ -150,14 +150,14 @@ void reverse(OpContext& c) {
   const Axes axes = c.operand(0);
   const std::vector<int64_t> listed = c.integers(1);
   for (size_t i = 0; i < listed.size(); ++i) {
-    const bool is_mask = c.node().is("Reverse");
+    const bool is_mask = c.is("Reverse");
     if (is_mask && listed[i] == 0) continue;
     const Axis axis = axes[c.axis(is_mask ? static_cast<int64_t>(i) : listed[i], axes.size())];
     moved(c, axis, axis.size);
   }
   c.result(0, axes);
   c.lower_with("reverse");
-  if (c.node().is("Reverse")) c.always_lower_with("reverse");
+  if (c.is("Reverse")) c.always_lower_with("reverse");
 }
 
 void roll(OpContext& c) {

@@ -15,8 +15,8 @@ void with_shapes(OpContext& c, const std::vector<StaticShape>& shapes) {
 void shape_in_attr(OpContext& c) {
   const StaticShape shape = c.attr("shape").shape();
   // The first op for variables wrote an unknown rank as a scalar's shape.
-  if (c.node().is("Variable") && shape == StaticShape::of({})) return;
-  with_shapes(c, {c.node().is("Placeholder") ? c.node().module().meant_shape(shape) : shape});
+  if (c.is("Variable") && shape == StaticShape::of({})) return;
+  with_shapes(c, {c.is("Placeholder") ? c.node().module().meant_shape(shape) : shape});
 }
 
 void shapes_in_attr(OpContext& c) {

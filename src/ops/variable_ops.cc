@@ -6,7 +6,7 @@ namespace graphshard {
 namespace {
 
 void variable_handle(OpContext& c) {
-  const int variable = c.containers().variable(c.node());
+  const int variable = c.named_variable();
   if (variable == Facts::kNoContainer) throw NoRule{"the variable is used in an unknown way"};
   c.result_handle(0, variable);
 }
@@ -71,7 +71,7 @@ void variable_shape(OpContext& c) {
 void apply_dense(OpContext& c) {
   const Axes axes = c.held(0);
   for (int i = 1; i < c.num_operands(); ++i) {
-    if (c.node().input(i).type() == DataType::kResource) {
+    if (c.operand_type(i) == DataType::kResource) {
       c.bind_held(i, axes);
     } else if (c.rank(i) > 0) {
       c.bind(i, axes);
@@ -85,7 +85,7 @@ void update_rows(OpContext& c) {
   if (axes.empty()) fail_at(c.node(), "it needs a variable that has rows");
   const int indices = indices_operand(c.node());
   for (int i = 1; i < c.num_operands(); ++i) {
-    if (c.node().input(i).type() == DataType::kResource) {
+    if (c.operand_type(i) == DataType::kResource) {
       c.bind_held(i, axes);
     } else if (i != indices && c.rank(i) > 0) {
       c.bind(i, joined(OpContext::whole(c.dims(indices)), tail(axes, 1)));

@@ -14,44 +14,67 @@ namespace {
 
 constexpr int kDeepestNesting = 200;
 
+// How often each function is named. One that is named once need not be copied to be inlined.
+using Mentions = absl::flat_hash_map<const Function*, int>;
+
 class RegionBuilder {
  public:
-  explicit RegionBuilder(Function& entry) : module_(entry.module()), cost_(entry.body().nodes()) {}
+  RegionBuilder(Function& entry, Mentions& mentions)
+      : module_(entry.module()), cost_(entry.body().nodes()), mentions_(mentions) {}
 
-  void modernize(Function& function) {
-    if (!modernized_.insert(&function).second) return;
-    for (const Node* node : function.body().nodes()) verify_node(*node);
-    convert_reference_variables(function.body());
-    functionalize(function.body());
+  void run(Function& entry) { build(entry, 0, !modernize(entry)); }
+
+ private:
+  struct Pending {
+    Node* node;
+    bool is_original;  // It is one of the mentions, and has no copy.
+  };
+
+  // Returns whether that changed it, which may have copied nodes.
+  bool modernize(Function& function) {
+    if (!modernized_.insert(&function).second) return false;
+    Graph& body = function.body();
+    verify_nodes(body);
+    const std::pair before(body.size(), body.id_limit());
+    convert_reference_variables(body);
+    functionalize(body);
+    return before != std::pair(body.size(), body.id_limit());
   }
 
-  void build(Function& region, int depth) {
-    std::vector<Node*> pending = region.body().nodes();
+  void build(Function& region, int depth, bool is_original) {
+    std::vector<Pending> pending;
+    const auto add = [&](const std::vector<Node*>& nodes, bool are_originals) {
+      for (Node* node : nodes) {
+        if (node->may_name_functions()) pending.push_back({node, are_originals});
+      }
+    };
+    add(region.body().nodes(), is_original);
     for (size_t i = 0; i < pending.size(); ++i) {
-      Node& node = *pending[i];
+      Node& node = *pending[i].node;
+      is_original = pending[i].is_original;
       const std::string_view op = node.op().substr(node.op().starts_with("Stateless") ? 9 : 0);
       const bool nests = op == "While" || op == "If" || op == "Case";
       if (nests && depth == kDeepestNesting) {
         fail_at(node, "control flow is nested more than {} deep", kDeepestNesting);
       }
       if (op == "While") {
-        pending.push_back(make_loop(node, depth));
+        pending.push_back({make_loop(node, depth, is_original), false});
       } else if (nests) {
-        make_branches(node, depth);
+        make_branches(node, depth, is_original);
       } else if (Function* callee = called_function(node);
                  callee != nullptr && !stays_a_call(node, *callee)) {
-        modernize(*callee);
+        const bool was_rewritten = modernize(*callee);
         inlined_nodes_ += callee->body().size();
         if (std::max(inlined_nodes_, cost_.fewest_nodes(*callee)) > kMostInlinedNodes) {
           fail_at(node, "with its calls inlined, the model has more than {} nodes",
                   kMostInlinedNodes);
         }
-        for (Node* copy : inline_call(node)) pending.push_back(copy);
+        const bool moves = is_original && mentions_[callee] == 1;
+        add(moves ? inline_only_call(node) : inline_call(node), moves && !was_rewritten);
       }
     }
   }
 
- private:
   bool stays_a_call(const Node& call, const Function& callee) const {
     return call.op().ends_with("PartitionedCall") && cost_.is_explosive(callee);
   }
@@ -98,7 +121,8 @@ class RegionBuilder {
 
   // The condition is tested before the loop and again at the end of its body, which leaves one
   // region to lay out. Returns the first test's call.
-  Node* make_loop(Node& loop, int depth) {
+  Node* make_loop(Node& loop, int depth, bool is_original) {
+    mentions_.erase(&function_in_attr(loop, "cond"));  // It is inlined twice.
     Graph& graph = loop.graph();
     std::vector<Value> operands(loop.inputs().begin(), loop.inputs().end());
     const std::vector<DataType> types = types_of(operands);
@@ -115,7 +139,7 @@ class RegionBuilder {
     goes_on.node->input(0).node->add_control(step);
     body->add_result("go_on", goes_on);
     for (const Value next : step->outputs()) body->add_result("next", next);
-    build(*body, depth + 1);
+    build(*body, depth + 1, is_original);
 
     const std::vector<Use> uses(loop.uses().begin(), loop.uses().end());
     drop_public_attrs(loop);
@@ -131,7 +155,7 @@ class RegionBuilder {
     return first_test;
   }
 
-  void make_branches(Node& choice, int depth) {
+  void make_branches(Node& choice, int depth, bool is_original) {
     std::vector<FunctionRef> originals = choice.attr("branches").functions();
     if (choice.op().ends_with("If")) {
       originals = {choice.attr("else_branch").function(), choice.attr("then_branch").function()};
@@ -147,7 +171,7 @@ class RegionBuilder {
                        values_of(branch->args()), results);
       for (const Value result : arm->outputs()) branch->add_result("result", result);
       branch->add_control_result(arm);
-      build(*branch, depth + 1);
+      build(*branch, depth + 1, is_original);
       branches.push_back({branch->name()});
     }
     drop_public_attrs(choice);
@@ -159,6 +183,7 @@ class RegionBuilder {
 
   Module& module_;
   InliningCost cost_;
+  Mentions& mentions_;
   size_t inlined_nodes_ = 0;
   absl::flat_hash_set<const Function*> modernized_;
 };
@@ -167,9 +192,26 @@ class RegionBuilder {
 
 void build_regions(Function& entry) {
   register_loop_op(entry.module());
-  RegionBuilder builder(entry);
-  builder.modernize(entry);
-  builder.build(entry, 0);
+  Mentions none;
+  RegionBuilder(entry, none).run(entry);
+}
+
+void build_regions(Program& program) {
+  register_loop_op(*program.module);
+  Mentions mentions;
+  std::vector<Function*> pending;
+  for (const Entry& entry : program.entries) pending.push_back(entry.function);
+  while (!pending.empty()) {
+    Function* function = pending.back();
+    pending.pop_back();
+    for (const Node* node : function->body().nodes()) {
+      for (Function* named : functions_named_by(*node)) {
+        if (mentions[named]++ == 0) pending.push_back(named);
+      }
+    }
+  }
+  for (const Entry& entry : program.entries)
+    RegionBuilder(*entry.function, mentions).run(*entry.function);
 }
 
 }  // namespace graphshard

@@ -70,6 +70,7 @@ class Liveness {
 
   void need(Value value) {
     need(value.node);
+    if (!has_regions(*value.node)) return;
     for (Function* region : regions_of(*value.node)) {
       need(region->results()[value.index]);
       // It is also the result of a loop that never runs its body.
@@ -83,7 +84,8 @@ class Liveness {
         for (Node* effect : effects_of_(*region)) need(effect);
       }
       node.is(kLoopOp) ? need(node.output(0)) : need(node.input(0));
-    } else if (const auto place = places_.find(&node); place != places_.end()) {
+    } else if (const auto place = is_function_arg(node) ? places_.find(&node) : places_.end();
+               place != places_.end()) {
       const auto [owner, index] = place->second;
       need(owner->input(operand_for_arg(*owner, index)));
       if (index < num_carried(*owner)) need(owner->output(index));

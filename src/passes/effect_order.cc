@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <bit>
-#include <deque>
-#include <map>
+#include <queue>
+#include <tuple>
 
 #include "ops/description.h"
 
@@ -11,7 +11,7 @@ namespace graphshard {
 namespace {
 
 Effect declared_effect(const Node& node) {
-  const OpRow* row = find_op_row(node.op());
+  const OpRow* row = find_op_row(node);
   return row == nullptr ? Effect::kDefault : row->effect;
 }
 
@@ -42,51 +42,73 @@ constexpr uint64_t kAllResults = ~uint64_t{0};
 class History {
  public:
   void wait_for_writes(Node& node, uint64_t results) const {
-    for (const auto& [others, earlier] : groups_) {
-      if ((results & ~others) == 0 && earlier.write != nullptr) node.add_control(earlier.write);
+    for (const Group& earlier : groups_) {
+      if ((results & ~earlier.results) == 0 && earlier.write != nullptr)
+        node.add_control(earlier.write);
     }
   }
 
   void read(Node& node, uint64_t results) {
     wait_for_writes(node, results);
-    groups_[results].reads.push_back(&node);
-    groups_[results].last_access = ++time_;
+    group(results).reads.push_back(&node);
+    group(results).last_access = ++time_;
   }
 
   void write(Node& node, uint64_t results) {
-    Group& own = groups_[results];
-    for (auto& [others, earlier] : groups_) {
+    Group& own = group(results);
+    for (Group& earlier : groups_) {
       earlier.plain_read = nullptr;
-      if ((results & ~others) != 0 || earlier.last_access < own.last_write) continue;
+      if ((results & ~earlier.results) != 0 || earlier.last_access < own.last_write) continue;
       if (earlier.write != nullptr && earlier.reads.empty()) node.add_control(earlier.write);
       for (Node* read : earlier.reads) node.add_control(read);
     }
     ++time_;
-    own = {&node, {}, nullptr, time_, time_};
+    own = {results, &node, {}, nullptr, time_, time_};
   }
 
   // A ReadVariableOp that no write has followed.
-  Node*& plain_read(uint64_t results) { return groups_[results].plain_read; }
+  Node*& plain_read(uint64_t results) { return group(results).plain_read; }
 
  private:
   // Its last write, and what has come since.
   struct Group {
+    uint64_t results;
     Node* write = nullptr;
-    std::vector<Node*> reads;
+    absl::InlinedVector<Node*, 2> reads = {};
     Node* plain_read = nullptr;
     size_t last_write = 0;
     size_t last_access = 0;
   };
 
-  std::map<uint64_t, Group> groups_;
+  Group& group(uint64_t results) {
+    for (Group& known : groups_) {
+      if (known.results == results) return known;
+    }
+    return groups_.emplace_back(Group{results});
+  }
+
+  absl::InlinedVector<Group, 1> groups_;
   size_t time_ = 0;
 };
 
 }  // namespace
 
+void EffectOrder::Footprint::add(const Footprint& other) {
+  reads.insert(reads.end(), other.reads.begin(), other.reads.end());
+  writes.insert(writes.end(), other.writes.begin(), other.writes.end());
+  has_other_effect |= other.has_other_effect;
+}
+
+void EffectOrder::Footprint::settle() {
+  for (Variables* list : {&reads, &writes}) {
+    if (list->size() < 2) continue;
+    std::sort(list->begin(), list->end());
+    list->erase(std::unique(list->begin(), list->end()), list->end());
+  }
+}
+
 bool EffectOrder::has_effect(const Node& node) const {
-  if (!has_regions(node))
-    return is_ordered(node) && declared_effect(node) != Effect::kReadsVariables;
+  if (!has_regions(node)) return declared_effect(node) != Effect::kReadsVariables;
   const std::vector<Function*> regions = regions_of(node);
   return std::any_of(regions.begin(), regions.end(),
                      [&](Function* f) { return has_effects_.at(f); });
@@ -123,13 +145,20 @@ uint64_t EffectOrder::results_allowing(const Node& node) const {
 }
 
 void EffectOrder::note_and_unlink(Function& region, const std::vector<Node*>& needed) {
+  struct Ready {
+    Node* node;
+    bool is_ordered;
+  };
   std::vector<int> waiting(region.body().id_limit(), -1);
-  std::deque<Node*> ready;
+  std::vector<Ready> ready;
+  ready.reserve(needed.size());
   // Those that more results allow come first, so that the others may wait for them.
-  std::multimap<int, Node*> ready_effects;
+  std::priority_queue<std::tuple<int, int, Node*>> ready_effects;
+  int turn = 0;
   const auto release = [&](Node* node) {
-    if (!has_effect(*node)) return ready.push_back(node);
-    ready_effects.emplace(-std::popcount(results_allowing(*node)), node);
+    const bool ordered = is_ordered(*node);
+    if (!ordered || !has_effect(*node)) return ready.push_back({node, ordered});
+    ready_effects.emplace(std::popcount(results_allowing(*node)), --turn, node);
   };
   for (Node* node : needed) {
     waiting[node->id()] = node->num_inputs() + static_cast<int>(node->controls().size());
@@ -137,12 +166,14 @@ void EffectOrder::note_and_unlink(Function& region, const std::vector<Node*>& ne
   }
   std::vector<Node*>& sequence = sequences_[&region];
   bool has_effects = false;
-  while (!ready.empty() || !ready_effects.empty()) {
-    has_effects |= ready.empty();
-    if (ready.empty()) ready.push_back(ready_effects.extract(ready_effects.begin()).mapped());
-    Node* node = ready.front();
-    ready.pop_front();
-    if (is_ordered(*node)) sequence.push_back(node);
+  for (size_t next = 0; next < ready.size() || !ready_effects.empty(); ++next) {
+    if (next == ready.size()) {
+      has_effects = true;
+      ready.push_back({std::get<Node*>(ready_effects.top()), true});
+      ready_effects.pop();
+    }
+    const auto [node, ordered] = ready[next];
+    if (ordered) sequence.push_back(node);
     for (const Use use : node->uses()) {
       if (--waiting[use.user->id()] == 0) release(use.user);
     }
@@ -167,12 +198,12 @@ EffectOrder::Footprint EffectOrder::footprint_of(Node& node,
   Footprint footprint;
   for (Function* region : regions_of(node)) {
     link(*region, variables);
-    const Footprint& inner = footprints_[region];
-    footprint.reads.insert(inner.reads.begin(), inner.reads.end());
-    footprint.writes.insert(inner.writes.begin(), inner.writes.end());
-    footprint.has_other_effect |= inner.has_other_effect;
+    footprint.add(footprints_[region]);
   }
-  if (has_regions(node)) return footprint;
+  if (has_regions(node)) {
+    footprint.settle();
+    return footprint;
+  }
   const Effect effect = declared_effect(node);
   footprint.has_other_effect =
       effect != Effect::kReadsVariables && effect != Effect::kWritesVariables;
@@ -182,15 +213,17 @@ EffectOrder::Footprint EffectOrder::footprint_of(Node& node,
     if (!input.node->has_attr(kVariableAttr) || variables[variable].is_opaque) {
       footprint.has_other_effect = true;
     } else {
-      (effect == Effect::kReadsVariables ? footprint.reads : footprint.writes).insert(variable);
+      (effect == Effect::kReadsVariables ? footprint.reads : footprint.writes).push_back(variable);
     }
   }
+  footprint.settle();
   return footprint;
 }
 
 void EffectOrder::link(Function& region, const std::vector<Variable>& variables) {
   Footprint all;
-  std::map<int64_t, History> histories;
+  absl::flat_hash_map<int64_t, History> histories;
+  histories.reserve(std::min(variables.size(), sequences_.at(&region).size()));
   History others;
   for (Node* node : sequences_.at(&region)) {
     if (node->is_removed()) continue;
@@ -206,7 +239,8 @@ void EffectOrder::link(Function& region, const std::vector<Variable>& variables)
       same = node;
     }
     for (const int64_t variable : own.reads) {
-      if (!own.writes.contains(variable)) histories[variable].read(*node, results);
+      if (!std::binary_search(own.writes.begin(), own.writes.end(), variable))
+        histories[variable].read(*node, results);
     }
     for (const int64_t variable : own.writes) histories[variable].write(*node, results);
     // A failed assertion must still keep the updates behind it from happening.
@@ -215,15 +249,14 @@ void EffectOrder::link(Function& region, const std::vector<Variable>& variables)
     } else if (!own.writes.empty()) {
       others.wait_for_writes(*node, results);
     }
-    all.reads.insert(own.reads.begin(), own.reads.end());
-    all.writes.insert(own.writes.begin(), own.writes.end());
-    all.has_other_effect |= own.has_other_effect;
+    all.add(own);
   }
   for (Node* effect : effects(region)) {
     Node* result = region.add_control_result(effect);
     if (const uint64_t results = results_allowing(*effect); results != kAllResults)
       result->set_attr(kNeededByAttr, attr::integer(static_cast<int64_t>(results)));
   }
+  all.settle();
   footprints_[&region] = std::move(all);
 }
 

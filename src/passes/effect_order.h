@@ -3,8 +3,8 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/inlined_vector.h>
 
-#include <set>
 #include <vector>
 
 #include "analysis/program.h"
@@ -30,11 +30,18 @@ class EffectOrder {
 
  private:
   struct Footprint {
-    std::set<int64_t> reads;
-    std::set<int64_t> writes;
+    using Variables = absl::InlinedVector<int64_t, 2>;
+
+    void add(const Footprint& other);
+    // Sorts the variables, and leaves each once.
+    void settle();
+
+    Variables reads;
+    Variables writes;
     bool has_other_effect = false;
   };
 
+  // Of a node that is among the ordered ones.
   bool has_effect(const Node& node) const;
   uint64_t results_allowing(const Node& node) const;
   Footprint footprint_of(Node& node, const std::vector<Variable>& variables);

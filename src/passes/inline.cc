@@ -21,7 +21,11 @@ void fill_placeholders(Node& node, std::span<const Attr> given) {
   }
 }
 
-void rescope_names_in_attrs(Node& node, std::string_view prefix) {
+// What a function's node needs to stand in its caller's graph.
+void adapt_to_caller(Node& node, const Node& caller, std::string_view prefix,
+                     std::span<const Attr> attrs) {
+  if (node.device().empty()) node.set_device(caller.device());
+  if (!attrs.empty()) fill_placeholders(node, attrs);
   // Two copies of one TF1 loop must not share a frame.
   if (node.is("Enter") || node.is("RefEnter")) {
     node.set_attr("frame_name",
@@ -45,58 +49,64 @@ Node* make_gate(Node& call, Builder& builder) {
   return earlier.empty() ? nullptr : builder.after(earlier);
 }
 
-}  // namespace
-
-CopiedBody copy_body(Function& function, const Node& caller, std::span<const Value> args,
-                     std::string_view prefix, Node* gate, std::span<const Attr> attrs) {
+std::vector<Node*> inner_nodes(Function& function, const Node& caller,
+                               std::span<const Value> args) {
   if (args.size() != function.args().size()) {
     fail_at(caller, "it passes {} argument(s) to the function '{}', which takes {}", args.size(),
             function.name(), function.args().size());
   }
-  Graph& graph = caller.graph();
-  const Origin* call = graph.module().arena().make(caller.origin());
-  std::vector<Value> copies(function.body().id_limit());
-  for (size_t i = 0; i < args.size(); ++i) copies[function.args()[i]->id()] = args[i];
+  std::vector<Node*> nodes = function.body().nodes();
+  std::erase_if(nodes, [](Node* n) { return is_function_arg(*n) || is_function_result(*n); });
+  return nodes;
+}
 
-  CopiedBody body;
-  std::vector<Node*> originals = function.body().nodes();
-  std::erase_if(originals, [](Node* n) { return is_function_arg(*n) || is_function_result(*n); });
-  std::string name;
-  for (const Node* node : originals) {
-    Node* copy = graph.add_copy(*node, name.assign(prefix).append("/").append(node->name()));
-    copy->set_origin({node->origin().node, node->origin().function, call});
-    if (copy->device().empty()) copy->set_device(caller.device());
-    if (!attrs.empty()) fill_placeholders(*copy, attrs);
-    rescope_names_in_attrs(*copy, prefix);
-    copies[node->id()] = copy->output();
-    body.nodes.push_back(copy);
+// Those that no other of the function's nodes feeds must wait for the call's inputs.
+bool is_source(const Node& node) {
+  const auto is_arg = [](const Node* source) { return is_function_arg(*source); };
+  return std::all_of(node.inputs().begin(), node.inputs().end(),
+                     [&](Value input) { return is_arg(input.node); }) &&
+         std::all_of(node.controls().begin(), node.controls().end(), is_arg);
+}
+
+CopiedBody move_body(Function& function, const Node& caller, std::span<const Value> args,
+                     std::string_view prefix, Node* gate, std::span<const Attr> attrs) {
+  CopiedBody body{inner_nodes(function, caller, args), {}, {}};
+  const Origin* call = caller.module().arena().make(caller.origin());
+  std::vector<Node*> sources;
+  for (Node* node : body.nodes) {
+    const Origin own = node->origin();
+    node->set_origin({own.node, own.function, call});
+    adapt_to_caller(*node, caller, prefix, attrs);
+    if (gate != nullptr && is_source(*node)) sources.push_back(node);
   }
-  const auto copy_of = [&](Value value) {
-    const Value first = copies[value.node->id()];
-    return is_function_arg(*value.node) ? first : Value{first.node, value.index};
-  };
-  for (const Node* node : originals) {
-    Node* copy = copies[node->id()].node;
-    bool follows_a_copy = false;
-    for (const Value input : node->inputs()) {
-      copy->add_input(copy_of(input));
-      follows_a_copy |= !is_function_arg(*input.node);
+  std::vector<Value> given(function.body().id_limit());
+  for (size_t i = 0; i < args.size(); ++i) given[function.args()[i]->id()] = args[i];
+  for (const Node* result : function.results()) {
+    const Value value = result->input(0);
+    body.results.push_back(is_function_arg(*value.node) ? given[value.node->id()] : value);
+  }
+  for (Node* result : function.control_results()) {
+    for (Node* effect : result->controls())
+      body.effects.push_back(is_function_arg(*effect) ? given[effect->id()].node : effect);
+    result->clear_controls();
+  }
+  function.set_results({});
+
+  caller.graph().take(body.nodes, std::string(prefix) + "/");
+  std::vector<Use> uses;
+  for (const Node* arg : function.args()) {
+    uses.assign(arg->uses().begin(), arg->uses().end());
+    for (const Use use : uses) {
+      if (!use.is_control()) use.user->set_input(use.input, given[arg->id()]);
     }
-    for (const Node* control : node->controls()) {
-      if (is_function_arg(*control)) continue;
-      copy->add_control(copies[control->id()].node);
-      follows_a_copy = true;
-    }
-    if (gate != nullptr && !follows_a_copy) copy->add_control(gate);
   }
-  for (const Node* result : function.results()) body.results.push_back(copy_of(result->input(0)));
-  for (const Node* result : function.control_results()) {
-    for (const Node* effect : result->controls()) body.effects.push_back(copies[effect->id()].node);
-  }
+  function.set_args({});
+  for (Node* source : sources) source->add_control(gate);
+  caller.module().remove_function(&function);
   return body;
 }
 
-std::vector<Node*> inline_call(Node& call) {
+std::vector<Node*> replace_call(Node& call, decltype(copy_body) bring_body) {
   Function& function = *called_function(call);
   const bool by_name = call.op() == function.name();
   const std::vector<Attr> attrs = by_name ? std::vector(call.attrs().begin(), call.attrs().end())
@@ -104,7 +114,7 @@ std::vector<Node*> inline_call(Node& call) {
   Builder builder(call.graph(), call.name(), call.device());
   Node* gate = make_gate(call, builder);
   const std::vector<Value> args(call.inputs().begin(), call.inputs().end());
-  CopiedBody body = copy_body(function, call, args, call.name(), gate, attrs);
+  CopiedBody body = bring_body(function, call, args, call.name(), gate, attrs);
   if (call.num_outputs() != static_cast<int>(body.results.size())) {
     fail_at(call, "it expects {} result(s) of the function '{}', which gives {}",
             call.num_outputs(), function.name(), body.results.size());
@@ -123,6 +133,49 @@ std::vector<Node*> inline_call(Node& call) {
   return std::move(body.nodes);
 }
 
+}  // namespace
+
+CopiedBody copy_body(Function& function, const Node& caller, std::span<const Value> args,
+                     std::string_view prefix, Node* gate, std::span<const Attr> attrs) {
+  const std::vector<Node*> originals = inner_nodes(function, caller, args);
+  Graph& graph = caller.graph();
+  const Origin* call = graph.module().arena().make(caller.origin());
+  std::vector<Value> copies(function.body().id_limit());
+  for (size_t i = 0; i < args.size(); ++i) copies[function.args()[i]->id()] = args[i];
+
+  CopiedBody body;
+  graph.reserve(originals.size());
+  std::string name;
+  for (const Node* node : originals) {
+    Node* copy = graph.add_copy(*node, name.assign(prefix).append("/").append(node->name()));
+    copy->set_origin({node->origin().node, node->origin().function, call});
+    adapt_to_caller(*copy, caller, prefix, attrs);
+    copies[node->id()] = copy->output();
+    body.nodes.push_back(copy);
+  }
+  const auto copy_of = [&](Value value) {
+    const Value first = copies[value.node->id()];
+    return is_function_arg(*value.node) ? first : Value{first.node, value.index};
+  };
+  for (const Node* node : originals) {
+    Node* copy = copies[node->id()].node;
+    for (const Value input : node->inputs()) copy->add_input(copy_of(input));
+    for (const Node* control : node->controls()) {
+      if (!is_function_arg(*control)) copy->add_control(copies[control->id()].node);
+    }
+    if (gate != nullptr && is_source(*node)) copy->add_control(gate);
+  }
+  for (const Node* result : function.results()) body.results.push_back(copy_of(result->input(0)));
+  for (const Node* result : function.control_results()) {
+    for (const Node* effect : result->controls()) body.effects.push_back(copies[effect->id()].node);
+  }
+  return body;
+}
+
+std::vector<Node*> inline_call(Node& call) { return replace_call(call, copy_body); }
+
+std::vector<Node*> inline_only_call(Node& call) { return replace_call(call, move_body); }
+
 InliningCost::InliningCost(std::span<Node* const> nodes) {
   for (Function* function : callees_first(nodes)) {
     const Size size = measure(function->body().nodes());
@@ -137,6 +190,7 @@ InliningCost::Size InliningCost::measure(std::span<Node* const> nodes) {
   constexpr int kDeepestCall = 1000;
   Size size{nodes.size(), nodes.size(), nodes.size()};
   for (const Node* node : nodes) {
+    if (!node->may_name_functions()) continue;
     for (const Function* callee : functions_named_by(*node)) {
       Size& inner = sizes_[callee];
       ++inner.callers;

@@ -26,6 +26,8 @@ CopiedBody copy_body(Function& function, const Node& caller, std::span<const Val
 // Replaces a plain call by its function's body. The body starts after the call's inputs, and the
 // node that takes the call's name ends after the body's side effects. Returns the copies.
 std::vector<Node*> inline_call(Node& call);
+// The same for a function that nothing else names: its nodes move, and it leaves the library.
+std::vector<Node*> inline_only_call(Node& call);
 
 // Inlining can grow a graph exponentially in the depth of its calls, so it stops here.
 inline constexpr size_t kMostInlinedNodes = 2'000'000;

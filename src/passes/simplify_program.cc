@@ -1,4 +1,5 @@
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/inlined_vector.h>
 
 #include "ir/diagnostics.h"
 #include "ops/description.h"
@@ -11,16 +12,16 @@ namespace graphshard {
 namespace {
 
 bool only_forwards(const Node& node) {
-  for (const char* op : {"Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot",
-                         "PlaceholderWithDefault", "GuaranteeConst", "DebugGradientIdentity"}) {
-    if (node.is(op)) return !node.has_attr(kMarkAttr) && !is_ref(node.input(0).type());
-  }
-  return false;
+  const bool forwards = node.is("Identity") || node.is("IdentityN") || node.is("StopGradient") ||
+                        node.is("PreventGradient") || node.is("Snapshot") ||
+                        node.is("PlaceholderWithDefault") || node.is("GuaranteeConst") ||
+                        node.is("DebugGradientIdentity");
+  return forwards && !node.has_attr(kMarkAttr) && !is_ref(node.input(0).type());
 }
 
 // Rewires the uses of each output that has a replacement.
 void forward_outputs(Node& node, std::span<const Value> replacements) {
-  for (const Use use : std::vector(node.uses().begin(), node.uses().end())) {
+  for (const Use use : absl::InlinedVector<Use, 8>(node.uses().begin(), node.uses().end())) {
     if (use.is_control()) continue;
     const Value replacement = replacements[use.user->input(use.input).index];
     if (replacement) use.user->set_input(use.input, replacement);
@@ -86,7 +87,7 @@ class Simplifier {
       // What it prints is gathered, but what passes through it need not be.
       if (node->is("Print")) region.body().replace_uses(node->output(), node->input(0));
       if (!only_forwards(*node)) continue;
-      forward_outputs(*node, std::vector(node->inputs().begin(), node->inputs().end()));
+      forward_outputs(*node, node->inputs());
       region.body().remove(node);
     }
   }
@@ -98,13 +99,13 @@ class Simplifier {
     if (const auto container = handle.attr("container").string(); !container.empty()) {
       name = fmt::format("{}/{}", container, name);
     }
+    const StaticShape shape = handle.attr("shape").shape();
     const auto [entry, is_new] = numbers_.try_emplace(name, program_.variables.size());
     if (is_new) {
-      program_.variables.push_back(
-          {name, handle.attr("dtype").type(), handle.attr("shape").shape(), {name}});
+      program_.variables.push_back({name, handle.attr("dtype").type(), shape, {name}});
     }
     Variable& variable = program_.variables[entry->second];
-    if (variable.shape != handle.attr("shape").shape()) variable.shape = {};
+    if (variable.shape != shape) variable.shape = {};
     if (variable.names.back() != handle.origin().node)
       variable.names.emplace_back(handle.origin().node);
     handle.set_attr(kVariableAttr, attr::integer(static_cast<int64_t>(entry->second)));
@@ -139,7 +140,7 @@ class Simplifier {
       for (Function* inner : regions_of(*node)) check_uses(*inner);
       if (!node->is("VarHandleOp") || !node->has_attr(kVariableAttr)) continue;
       for (const Use use : node->uses()) {
-        const OpRow* row = find_op_row(use.user->op());
+        const OpRow* row = find_op_row(*use.user);
         if (row == nullptr ||
             (row->effect != Effect::kReadsVariables && row->effect != Effect::kWritesVariables)) {
           program_.variables[node->attr(kVariableAttr).integer()].is_opaque = true;

@@ -25,6 +25,8 @@ Function* extract_entry(Module& module, std::string_view name, std::span<const F
 // Inlines calls (see CallRules for those that stay), makes resource variables of reference ones,
 // and turns all control flow into regions. Every node is checked against its op's signature.
 void build_regions(Function& entry);
+// The same for all entries. It uses up functions, so nothing else of the module may be needed.
+void build_regions(Program& program);
 
 // Gives side effects one order that their control edges allow, and keeps only the edges that hold
 // it. Forwards identities, names each variable where it is used, and drops all that is not needed.

@@ -77,9 +77,4 @@ inline double whole_bytes(Value value, ProgramFacts& facts) {
   return whole_bytes(facts.of(value).dims, element_bytes(value.type()), facts.symbols());
 }
 
-// The operand or result of a node, numbered as in a Rule.
-inline Value tensor_of(Node& node, int tensor) {
-  return tensor < node.num_inputs() ? node.input(tensor) : node.output(tensor - node.num_inputs());
-}
-
 }  // namespace graphshard

@@ -1,7 +1,5 @@
 #include "sharding/propagation.h"
 
-#include <array>
-#include <bit>
 #include <deque>
 #include <queue>
 
@@ -46,11 +44,15 @@ class Propagation {
         facts_(layouts.facts_),
         mesh_(layouts.mesh_),
         slots_(layouts.slots_),
-        slot_of_value_(layouts.slot_of_value_) {}
+        slot_of_value_(layouts.slot_of_value_),
+        pool_(*layouts.pool_),
+        choices_(mesh_, facts_.symbols(), pool_) {}
 
   void run(const GivenLayouts& given) {
     add_containers();
     slot_of_value_.resize(facts_.num_values());
+    links_.reserve(facts_.num_values());
+    layouts_.causes_.reserve(facts_.num_values());
     for (const Entry& entry : facts_.program().entries) {
       for (Node* arg : entry.function->args()) add_slot(arg->output());
       add_region(*entry.function);
@@ -95,7 +97,7 @@ class Propagation {
     const ContainerTable& containers = facts_.containers();
     slots_.reserve(containers.size() + facts_.num_values());
     for (int c = 0; c < containers.size(); ++c) {
-      slots_.push_back({containers.element(c).dims});
+      slots_.push_back({&facts_.element(c).dims});
       if (containers.stays_whole(c)) slots_.back().whole_dimensions = kAllDimensions;
     }
   }
@@ -105,8 +107,8 @@ class Propagation {
     if (known.is_handle()) return share(value, facts_.containers().root(known.container));
     share(value, static_cast<uint32_t>(slots_.size()));
     // Sizes and indices are needed whole, and are too small to be worth splitting.
-    slots_.push_back(
-        {known.dims, element_bytes(value.type()), {}, known.has_contents ? kAllDimensions : 0});
+    slots_.push_back({&known.dims, LayoutPool::whole(), known.has_contents ? kAllDimensions : 0,
+                      element_bytes(value.type())});
   }
 
   void share(Value value, uint32_t number) { slot_of_value_[facts_.number(value)] = number; }
@@ -139,14 +141,14 @@ class Propagation {
   }
 
   void tie(Value source, Value target, bool is_in_update) {
-    const Dims& sizes = slots_[slot(target)].sizes;
-    if (slot(source) == slot(target) || sizes.size() != slots_[slot(source)].sizes.size()) return;
+    const Dims& sizes = *slots_[slot(target)].sizes;
+    if (slot(source) == slot(target) || sizes.size() != slots_[slot(source)].sizes->size()) return;
     Rule& rule = ties_.emplace_back();
     rule.tensors.resize(2);
     for (const Dim size : sizes) {
       for (auto& tensor : rule.tensors) tensor.push_back(static_cast<int8_t>(rule.factors.size()));
       // The size may change on the way, so a unit of one side need not suit the other.
-      rule.factors.push_back({.size = size, .resizes = slots_[slot(source)].sizes != sizes});
+      rule.factors.push_back({.size = size, .resizes = *slots_[slot(source)].sizes != sizes});
     }
     links_.push_back({target.node, &rule, static_cast<uint32_t>(link_slots_.size()), 1});
     links_.back().is_in_update = is_in_update;
@@ -156,6 +158,7 @@ class Propagation {
   void add_node(Node& node) {
     const Rule& rule = facts_.rule(node);
     if (rule.takes_any_layout || facts_.runs_once(node)) return;
+    if (rule.factors.empty() && rule.handles.empty() && rule.lowering.empty()) return;
     Link link{&node, &rule, static_cast<uint32_t>(link_slots_.size()), node.num_inputs()};
     if (rule.lowering == "unsorted_segments") segment_sums_.push_back(slot(node.output()));
     link.is_in_update = layouts_.is_in_update(node);
@@ -166,7 +169,7 @@ class Propagation {
     for (int t = 0; t < std::ssize(rule.tensors); ++t) {
       const uint32_t number = link_slots_[link.first_slot + t];
       if (!is_container(number) || !touches_elements(node, rule, t)) continue;
-      for (int d = 0; d < std::ssize(slots_[number].sizes) && d < kMostDimensions; ++d) {
+      for (int d = 0; d < std::ssize(*slots_[number].sizes) && d < kMostDimensions; ++d) {
         if (rule.factor_of(t, d) == kWhole) slots_[number].whole_dimensions |= uint64_t{1} << d;
       }
     }
@@ -174,9 +177,7 @@ class Propagation {
   }
 
   bool touches_elements(Node& node, const Rule& rule, int tensor) const {
-    const int operands = node.num_inputs();
-    const Value value = tensor < operands ? node.input(tensor) : node.output(tensor - operands);
-    return facts_.of(value).is_handle() && rule.holds_elements(tensor);
+    return rule.holds_elements(tensor) && facts_.of(tensor_of(node, tensor)).is_handle();
   }
 
   void index_links() {
@@ -194,14 +195,14 @@ class Propagation {
 
   void give(uint32_t number, Layout layout, LayoutSource source) {
     // No rule has a factor for a dimension of 1, so no op could work on it split.
-    for (int d = 0; d < std::ssize(slots_[number].sizes); ++d) {
-      if (slots_[number].sizes[d].is(1)) layout.set(d, {});
+    for (int d = 0; d < std::ssize(*slots_[number].sizes); ++d) {
+      if ((*slots_[number].sizes)[d].is(1)) layout.set(d, {});
     }
     // Spreading only adds axes; the others keep their causes.
-    const uint32_t kept = is_spreading_ ? slots_[number].layout.split_axes() : 0;
+    const uint32_t kept = is_spreading_ ? slots_[number].layout->split_axes() : 0;
     const uint32_t axes = layout.split_axes() & ~kept;
     if (axes != 0 || !is_spreading_) layouts_.causes_.push_back({number, axes, source});
-    slots_[number].layout = std::move(layout);
+    slots_[number].layout = pool_.intern(layout);
     slots_[number].is_given = true;
     wake(number);
   }
@@ -238,13 +239,14 @@ class Propagation {
     tensors_.clear();
     for (const uint32_t number : slots_of(link)) {
       const Slot& known = slots_[number];
-      tensors_.push_back({&known.sizes, &known.layout, known.element_bytes});
+      tensors_.push_back({known.sizes, known.layout, known.element_bytes});
     }
-    const AssignmentChooser chooser(*link.rule, tensors_, link.num_operands, mesh_,
-                                    facts_.symbols());
-    const std::optional<Assignment> assignment =
-        settles_conflict ? chooser.cheapest() : chooser.agreed();
+    const auto& [assignment, offered] =
+        settles_conflict ? choices_.cheapest(*link.rule, tensors_, link.num_operands)
+                         : choices_.agreed(*link.rule, tensors_, link.num_operands);
     if (!assignment) {
+      const AssignmentChooser chooser(*link.rule, tensors_, link.num_operands, mesh_,
+                                      facts_.symbols());
       double bytes = 0;
       for (int t = 0; t < std::ssize(tensors_); ++t) bytes += chooser.bytes_of(t);
       if (!std::exchange(link.is_conflict, true)) conflicts_.emplace(bytes, ~index);
@@ -252,55 +254,62 @@ class Propagation {
     }
     // Its own changes need no second visit.
     const bool was_queued = std::exchange(link.is_queued, true);
-    const std::array<uint32_t, AxisList::kMostAxes> givers = givers_of(link, *assignment);
     for (int t = 0; t < std::ssize(tensors_); ++t) {
       const uint32_t number = slots_of(link)[t];
-      const AxisList gained = AxisList::of_mask(extend(number, chooser.layout_of(t, *assignment)));
-      for (int i = 0; i < gained.size(); ++i)
-        layouts_.causes_.push_back({number, 1U << gained[i], {}, givers[gained[i]], link.node});
+      for (uint32_t gained = extend(number, offered[t]); gained != 0; gained &= gained - 1) {
+        const uint32_t axis = gained & -gained;
+        layouts_.causes_.push_back(
+            {number, axis, {}, giver_of(axis, link, *assignment), link.node});
+      }
     }
     link.is_queued = was_queued;
   }
 
-  // For each axis of the assignment, the first slot that asks for it.
-  std::array<uint32_t, AxisList::kMostAxes> givers_of(const Link& link,
-                                                      const Assignment& assignment) const {
-    std::array<uint32_t, AxisList::kMostAxes> givers{};
-    for (int t = static_cast<int>(tensors_.size()); t-- > 0;) {
+  // The first slot that asks for an axis of the assignment, given as a mask.
+  uint32_t giver_of(uint32_t axis, const Link& link, const Assignment& assignment) const {
+    for (int t = 0; t < std::ssize(tensors_); ++t) {
       for (const auto& [d, split] : tensors_[t].layout->cuts()) {
         const int factor = link.rule->factor_of(t, d);
-        if (factor == kWhole) continue;
-        for (uint32_t axes = split.axes.mask() & assignment[factor].axes.mask(); axes != 0;
-             axes &= axes - 1)
-          givers[std::countr_zero(axes)] = slots_of(link)[t];
+        if (factor != kWhole && (split.axes.mask() & assignment[factor].axes.mask() & axis) != 0)
+          return slots_of(link)[t];
       }
     }
-    return givers;
+    return 0;
   }
 
   void offer(uint32_t number, const Layout& layout, LayoutSource source, uint32_t neighbour = 0) {
-    if (const uint32_t gained = extend(number, layout); gained != 0)
+    if (const uint32_t gained = extend(number, pool_.intern(layout)); gained != 0)
       layouts_.causes_.push_back({number, gained, source, neighbour});
   }
 
   // Returns the axes that the slot has gained.
-  uint32_t extend(uint32_t number, const Layout& offered) {
+  uint32_t extend(uint32_t number, const Layout* offered) {
     Slot& known = slots_[number];
-    uint32_t gained = 0;
+    if (known.is_given || known.layout == offered || offered->cuts().empty()) return 0;
+    const Layout* before = known.layout;
+    const bool takes_all = before == LayoutPool::whole() && known.whole_dimensions == 0 &&
+                           !is_container(number) && !offered->is_partial() &&
+                           offered->cuts().back().dimension < kMostDimensions;
+    known.layout = takes_all ? offered : pool_.intern(extended(number, *offered));
+    if (known.layout == before) return 0;
+    wake(number);
+    return known.layout->split_axes() & ~before->split_axes();
+  }
+
+  Layout extended(uint32_t number, const Layout& offered) const {
+    const Slot& known = slots_[number];
+    Layout layout = *known.layout;
     for (auto [d, split] : offered.cuts()) {
-      const AxisList has = known.layout.at(d).axes;
+      const AxisList has = layout.at(d).axes;
       const bool stays_whole = d >= kMostDimensions || (known.whole_dimensions >> d & 1U) != 0;
-      if (known.is_given || stays_whole || has == split.axes || !split.axes.starts_with(has))
-        continue;
-      if ((split.axes.after(has.size()).mask() & known.layout.split_axes()) != 0) continue;
+      if (stays_whole || has == split.axes || !split.axes.starts_with(has)) continue;
+      if ((split.axes.after(has.size()).mask() & layout.split_axes()) != 0) continue;
       // A container outlives the symbols of any one region.
-      if (is_container(number) && !(split.unit.is_static() && known.sizes[d] != Dim::unknown()))
+      if (is_container(number) && !(split.unit.is_static() && (*known.sizes)[d] != Dim::unknown()))
         split.unit = 1;
-      known.layout.set(d, split);
-      gained |= split.axes.after(has.size()).mask();
+      layout.set(d, split);
     }
-    if (gained != 0) wake(number);
-    return gained;
+    return layout;
   }
 
   // A table's gradient that is made dense only for its norm meets nothing that would split it.
@@ -309,12 +318,12 @@ class Propagation {
     absl::flat_hash_map<Dims, uint32_t> tables;
     for (uint32_t variable = 0; variable < facts_.program().variables.size(); ++variable) {
       const Slot& table = slots_[variable];
-      if (table.sizes.size() > 1 && !table.layout.is_whole())
-        tables.try_emplace(table.sizes, variable);
+      if (table.sizes->size() > 1 && !table.layout->is_whole())
+        tables.try_emplace(*table.sizes, variable);
     }
     for (const uint32_t number : segment_sums_) {
-      const auto table = tables.find(slots_[number].sizes);
-      if (table != tables.end()) offer(number, slots_[table->second].layout, {}, table->second);
+      const auto table = tables.find(*slots_[number].sizes);
+      if (table != tables.end()) offer(number, *slots_[table->second].layout, {}, table->second);
     }
     settle();
   }
@@ -377,8 +386,8 @@ class Propagation {
       if (!is_product || rows == kWhole || rule.factor_of(2, 0) != rows ||
           !from_batch(node->input(0)))
         continue;
-      const uint32_t used = slots_[slot(node->input(0))].layout.split_axes() |
-                            slots_[slot(node->input(1))].layout.split_axes();
+      const uint32_t used = slots_[slot(node->input(0))].layout->split_axes() |
+                            slots_[slot(node->input(1))].layout->split_axes();
       if ((used & by_rows.split_axes()) != 0) continue;
       offer(slot(node->output()), by_rows, {LayoutSource::Kind::kBatch});
       settle();
@@ -390,6 +399,8 @@ class Propagation {
   const Mesh& mesh_;
   std::vector<Slot>& slots_;
   std::vector<uint32_t>& slot_of_value_;
+  LayoutPool& pool_;
+  Choices choices_;
   std::deque<Rule> ties_;
   std::vector<Link> links_;
   std::vector<uint32_t> link_slots_;
@@ -432,15 +443,16 @@ bool Layouts::is_in_update(Node& node) const {
 const Layout* Layouts::before_spread(Value value) const {
   if (plain_layouts_.empty()) return nullptr;
   const uint32_t number = slot_of(value);
-  return plain_layouts_[number] == slots_[number].layout ? nullptr : &plain_layouts_[number];
+  return plain_layouts_[number] == slots_[number].layout ? nullptr : plain_layouts_[number];
 }
 
 void Layouts::verify() const {
   for (const Slot& slot : slots_) {
-    slot.layout.verify(static_cast<int>(slot.sizes.size()), mesh_);
-    for (const Layout::Cut& cut : slot.layout.cuts()) {
+    slot.layout->verify(static_cast<int>(slot.sizes->size()), mesh_);
+    for (const Layout::Cut& cut : slot.layout->cuts()) {
       if (!slot.is_given && (slot.whole_dimensions >> cut.dimension & 1U) != 0) {
-        fail("the layout {} splits a dimension that must stay whole", slot.layout.to_string(mesh_));
+        fail("the layout {} splits a dimension that must stay whole",
+             slot.layout->to_string(mesh_));
       }
     }
   }

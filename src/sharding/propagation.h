@@ -1,10 +1,11 @@
 #pragma once
 
+#include <memory>
 #include <string_view>
 #include <vector>
 
 #include "analysis/program_facts.h"
-#include "sharding/assignment.h"
+#include "sharding/choices.h"
 
 namespace graphshard {
 
@@ -82,9 +83,9 @@ class Layouts {
   Layouts(ProgramFacts& facts, const Mesh& mesh, const GivenLayouts& given);
 
   // For a handle, the layout of what it holds.
-  const Layout& of(Value value) const { return slots_[slot_of(value)].layout; }
+  const Layout& of(Value value) const { return *slots_[slot_of(value)].layout; }
   bool is_given(Value value) const { return slots_[slot_of(value)].is_given; }
-  const Layout& of_variable(int variable) const { return slots_[variable].layout; }
+  const Layout& of_variable(int variable) const { return *slots_[variable].layout; }
 
   // Null unless it is given how the op is split.
   const GivenLayouts::Op* given_op(const Node& node) const;
@@ -124,22 +125,23 @@ class Layouts {
 
   // The containers' come first.
   struct Slot {
-    Dims sizes;
-    int element_bytes = 4;
-    Layout layout = {};
+    const Dims* sizes;
+    const Layout* layout = LayoutPool::whole();
     uint64_t whole_dimensions = 0;
+    int element_bytes = 4;
     bool is_given = false;
   };
 
   ProgramFacts& facts_;
   const Mesh& mesh_;
+  std::unique_ptr<LayoutPool> pool_ = std::make_unique<LayoutPool>();
   std::vector<Slot> slots_;
   std::vector<uint32_t> slot_of_value_;
   std::vector<Cause> causes_;
   absl::flat_hash_map<const Node*, GivenLayouts::Op> ops_;
   AxisList spread_axes_;
   std::vector<Spread::Part> parts_;
-  std::vector<Layout> plain_layouts_;  // By slot; empty if nothing is spread.
+  std::vector<const Layout*> plain_layouts_;  // By slot; empty if nothing is spread.
 };
 
 // Strings and the like count as this many bytes each.

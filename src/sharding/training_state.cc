@@ -176,7 +176,7 @@ void TrainingState::follow_backwards(Function& region) {
 
 Layout TrainingState::spread_layout(int variable) const {
   const Layout& layout = plain_.of_variable(variable);
-  const StaticShape shape = facts_.containers().element(variable).static_shape();
+  const StaticShape shape = facts_.element(variable).static_shape();
   if (is_pinned_[variable] || facts_.containers().stays_whole(variable) ||
       shape.num_elements() < kFewestSpreadElements || (layout.split_axes() & axes_.mask()) != 0)
     return layout;

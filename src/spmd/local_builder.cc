@@ -6,7 +6,7 @@ namespace graphshard {
 
 void LocalBuilder::work_for(const Node& node) {
   set_scope(node.name());
-  origin_ = node.origin();
+  working_for_ = &node;
   if (notes_ != nullptr) notes_->note_source(graph(), node);
 }
 
@@ -196,7 +196,7 @@ Value LocalBuilder::exchange(std::string_view name, const std::vector<Value>& in
   attrs.push_back({"axes", attr::integers(axes.to_vector())});
   attrs.push_back({kBytesAttr, attr::integer(static_cast<int64_t>(std::min(bytes, kMostBytes)))});
   Node* made = node(name, inputs, attrs);
-  made->set_origin(origin_);
+  made->set_origin(working_for_ != nullptr ? working_for_->origin() : Origin{});
   return made->output();
 }
 

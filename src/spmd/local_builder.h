@@ -91,7 +91,7 @@ class LocalBuilder : public Builder {
   Symbols& symbols_;
   SymbolSource source_;
   LocalNotes* notes_;
-  Origin origin_{};
+  const Node* working_for_ = nullptr;
   absl::flat_hash_map<uint32_t, Value> indices_;
   absl::flat_hash_map<Dim, Size> sizes_;
   absl::flat_hash_map<std::tuple<Dim, uint32_t, Dim, bool>, Size> bounds_;

@@ -1,8 +1,6 @@
 #include "spmd/local_program.h"
 
-#include <fmt/core.h>
-
-#include <map>
+#include "support/memo.h"
 
 namespace graphshard {
 namespace {
@@ -44,19 +42,26 @@ int64_t bytes_on_device(const ShardedVariable& sharded, const Mesh& mesh, int de
 
 std::vector<int64_t> variable_bytes_by_device(const LocalProgram& program, const Mesh& mesh) {
   // A model's layers are alike, so there are few kinds of variable to follow to each device.
-  std::map<std::string, std::pair<const ShardedVariable*, int64_t>> kinds;
+  struct Kind {
+    const ShardedVariable* first;
+    int64_t count;
+  };
+  Memo<Kind> kinds;
   for (const ShardedVariable& sharded : program.variables) {
     const auto& [variable, layout] = sharded;
-    std::string key =
-        fmt::format("{} {} {} {}", variable.shape.to_string(), byte_size(variable.type),
-                    variable.is_opaque, layout.to_string(mesh));
-    for (const Layout::Cut& cut : layout.cuts()) key += fmt::format(" {}", cut.split.unit.scale);
-    ++kinds.try_emplace(std::move(key), &sharded, 0).first->second.second;
+    kinds.start_key(variable.type, variable.is_opaque, variable.shape.dims.has_value(),
+                    layout.cuts().size());
+    for (const auto& [d, split] : layout.cuts())
+      kinds.add_to_key(d, split.axes.key(), split.unit.scale);
+    for (size_t d = 0; variable.shape.dims && d < variable.shape.dims->size(); ++d)
+      kinds.add_to_key((*variable.shape.dims)[d]);
+    Kind* known = kinds.find();
+    ++(known != nullptr ? *known : kinds.remember({&sharded, 0})).count;
   }
   std::vector<int64_t> bytes(mesh.num_devices());
-  for (const auto& [key, kind] : kinds) {
+  for (const Kind& kind : kinds.answers()) {
     for (int device = 0; device < mesh.num_devices(); ++device)
-      bytes[device] += kind.second * bytes_on_device(*kind.first, mesh, device);
+      bytes[device] += kind.count * bytes_on_device(*kind.first, mesh, device);
   }
   return bytes;
 }

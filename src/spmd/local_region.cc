@@ -12,7 +12,9 @@ LocalRegion::LocalRegion(Partitioning& partitioning, Function& global, Function&
       local_(local),
       builder_(
           local.body(), partitioning.mesh, partitioning.facts.symbols(),
-          [this](uint32_t symbol) { return value_of_symbol(symbol); }, partitioning.options.notes) {
+          [this](uint32_t symbol) { return value_of_symbol(symbol); }, partitioning.options.notes),
+      effects_(global.body().id_limit()) {
+  local.body().reserve(global.body().size());
 }
 
 LocalRegion::LocalRegion(LocalRegion& parent, const Node& owner, Function& global, Function& local,
@@ -25,36 +27,41 @@ LocalRegion::LocalRegion(LocalRegion& parent, const Node& owner, Function& globa
   }
 }
 
-absl::InlinedVector<Shard, 1>& LocalRegion::shards_of(Value value) const {
+absl::InlinedVector<MadeShard, 1>& LocalRegion::shards_of(Value value) const {
   return partitioning_.shards[partitioning_.facts.number(value)];
 }
 
-void LocalRegion::define(Value value, Shard shard) {
-  const Facts& facts = partitioning_.facts.of(value);
-  if (LocalNotes* notes = builder_.notes(); notes != nullptr && facts.has_rank && shard.value)
-    notes->note_shard(shard.value, facts.dims, shard.layout);
-  shards_of(value).push_back(std::move(shard));
+const Value* LocalRegion::outer_value(Value value) const {
+  if (is_entry()) return nullptr;
+  const auto found = outer_values_.find(value.node);
+  return found == outer_values_.end() ? nullptr : &found->second;
 }
 
-void LocalRegion::redefine(Value value, Shard shard) {
-  shards_of(value).insert(shards_of(value).begin(), std::move(shard));
+void LocalRegion::define(Value value, Value local, const Layout* layout) {
+  if (LocalNotes* notes = builder_.notes(); notes != nullptr && local) {
+    const Facts& facts = partitioning_.facts.of(value);
+    if (facts.has_rank) notes->note_shard(local, facts.dims, *layout);
+  }
+  shards_of(value).push_back({local, layout});
+}
+
+void LocalRegion::redefine(Value value, const Shard& shard) {
+  shards_of(value).insert(shards_of(value).begin(),
+                          {shard.value, partitioning_.pool.intern(shard.layout)});
 }
 
 const Layout& LocalRegion::layout_of(Value value) const {
-  if (const auto outer = outer_values_.find(value.node); outer != outer_values_.end()) {
-    return parent_->layout_of(outer->second);
-  }
-  expect(!shards_of(value).empty(), "a value to be partitioned before it is used");
-  return shards_of(value)[0].layout;
+  if (const Value* outer = outer_value(value)) return parent_->layout_of(*outer);
+  const auto& shards = shards_of(value);
+  expect(!shards.empty(), "a value to be partitioned before it is used");
+  return *shards[0].layout;
 }
 
 bool LocalRegion::has_whole(Value value) const {
-  if (const auto outer = outer_values_.find(value.node); outer != outer_values_.end()) {
-    return parent_->has_whole(outer->second);
-  }
+  if (const Value* outer = outer_value(value)) return parent_->has_whole(*outer);
   const auto& shards = shards_of(value);
   return std::any_of(shards.begin(), shards.end(),
-                     [](const Shard& s) { return s.layout.cuts().empty(); });
+                     [](const MadeShard& s) { return s.layout->cuts().empty(); });
 }
 
 Value LocalRegion::capture(Value outer) {
@@ -71,28 +78,26 @@ Value LocalRegion::capture(Value outer) {
 }
 
 Value LocalRegion::get(Value value, const Layout& layout) {
-  if (const auto outer = outer_values_.find(value.node); outer != outer_values_.end()) {
-    return capture(parent_->get(outer->second, layout));
-  }
+  if (const Value* outer = outer_value(value)) return capture(parent_->get(*outer, layout));
   auto& shards = shards_of(value);
   const Facts& facts = partitioning_.facts.of(value);
   expect(!shards.empty(), "a value to be partitioned before it is used");
-  for (const Shard& shard : shards) {
-    if (shard.layout == layout || facts.is_handle()) return shard.value;
+  for (const MadeShard& shard : shards) {
+    if (shard.layout == &layout || facts.is_handle() || *shard.layout == layout) return shard.value;
   }
   const Mesh& mesh = partitioning_.mesh;
   // What has been summed or gathered once need not be again.
-  const auto traffic = [&](const Shard& from) {
-    return reshard_traffic(facts.dims, from.layout, layout, mesh);
+  const auto traffic = [&](const MadeShard& from) {
+    return reshard_traffic(facts.dims, *from.layout, layout, mesh);
   };
-  const Shard source =
-      *std::min_element(shards.begin(), shards.end(),
-                        [&](const Shard& a, const Shard& b) { return traffic(a) < traffic(b); });
+  const MadeShard source = *std::min_element(
+      shards.begin(), shards.end(),
+      [&](const MadeShard& a, const MadeShard& b) { return traffic(a) < traffic(b); });
   const double bytes =
       shard_bytes(facts.dims, value.type(), {}, mesh, partitioning_.facts.symbols());
-  const Value made = reshard(builder_, source, facts.dims, layout, bytes);
+  const Value made = reshard(builder_, {source.value, *source.layout}, facts.dims, layout, bytes);
   mark_if_paced(partitioning_, value, made);
-  shards.push_back({made, layout});
+  shards.push_back({made, partitioning_.pool.intern(layout)});
   return made;
 }
 
@@ -115,20 +120,19 @@ Value LocalRegion::value_of_symbol(uint32_t symbol) {
   }
   const auto& shards = shards_of(tensor);
   expect(!shards.empty(), "a size to be known before it is used");
-  const Shard* source =
-      std::min_element(shards.begin(), shards.end(), [&](const Shard& a, const Shard& b) {
-        return a.layout.at(d).axes.size() < b.layout.at(d).axes.size();
+  const MadeShard* source =
+      std::min_element(shards.begin(), shards.end(), [&](const MadeShard& a, const MadeShard& b) {
+        return a.layout->at(d).axes.size() < b.layout->at(d).axes.size();
       });
   const Value size =
-      builder_.all_reduce(builder_.local_size(source->value, d).value, source->layout.at(d).axes,
+      builder_.all_reduce(builder_.local_size(source->value, d).value, source->layout->at(d).axes,
                           Reduction::kAdd, sizeof(int64_t));
   return symbol_values_[symbol] = size;
 }
 
-std::vector<Node*> LocalRegion::effects_before(const Node& global) const {
-  std::vector<Node*> earlier;
-  for (const Node* control : global.controls()) earlier.push_back(effects_.at(control));
-  return earlier;
+Node* LocalRegion::effect_of(const Node& global) const {
+  expect(effects_[global.id()] != nullptr, "an effect to be partitioned before it is awaited");
+  return effects_[global.id()];
 }
 
 }  // namespace graphshard

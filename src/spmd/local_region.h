@@ -10,6 +10,12 @@
 
 namespace graphshard {
 
+// One of the layouts that a value has been made in.
+struct MadeShard {
+  Value value;
+  const Layout* layout;  // In `Partitioning::pool`.
+};
+
 // What all regions of one partitioning share.
 struct Partitioning {
   ProgramFacts& facts;
@@ -17,8 +23,10 @@ struct Partitioning {
   const Mesh& mesh;
   const PartitionOptions& options;
   LocalProgram& local;
+  LayoutPool pool = {};
+  Choices choices = {mesh, facts.symbols(), pool};
   // For each value, every layout that it has been made in; the first is the one it was born with.
-  std::vector<absl::InlinedVector<Shard, 1>> shards = {};
+  std::vector<absl::InlinedVector<MadeShard, 1>> shards = {};
   // Seeded random ops by name, so that copies of one in several entries share its stream.
   absl::flat_hash_map<std::string, int64_t> random_streams = {};
 };
@@ -53,29 +61,34 @@ class LocalRegion {
   LocalBuilder& builder() { return builder_; }
   bool is_entry() const { return parent_ == nullptr; }
 
-  void define(Value value, Shard shard);
+  void define(Value value, const Shard& shard) {
+    define(value, shard.value, partitioning_.pool.intern(shard.layout));
+  }
+  // `layout` must outlive the partitioning.
+  void define(Value value, Value local, const Layout* layout);
   // Makes `value`, from now on, come in this layout.
-  void redefine(Value value, Shard shard);
+  void redefine(Value value, const Shard& shard);
   const Layout& layout_of(Value value) const;
   // Reshards if need be. A value from outside the region is resharded out there, once.
   Value get(Value value, const Layout& layout);
-  Value get_whole(Value value) { return get(value, {}); }
+  Value get_whole(Value value) { return get(value, *LayoutPool::whole()); }
   // As it was born.
   Value get_as_is(Value value) { return get(value, layout_of(value)); }
   bool has_whole(Value value) const;
-  bool comes_from_outside(Value value) const { return outer_values_.contains(value.node); }
+  bool comes_from_outside(Value value) const { return outer_value(value) != nullptr; }
 
   // For a size that a node needs before its result, which has that size, exists.
   void define_size(Dim symbol, Size size);
 
   // The local node that stands for a global one among the side effects.
-  void define_effect(const Node& global, Node* local) { effects_[&global] = local; }
-  std::vector<Node*> effects_before(const Node& global) const;
+  void define_effect(const Node& global, Node* local) { effects_[global.id()] = local; }
+  Node* effect_of(const Node& global) const;
 
   SavedFiles saved_files;
 
  private:
-  absl::InlinedVector<Shard, 1>& shards_of(Value value) const;
+  absl::InlinedVector<MadeShard, 1>& shards_of(Value value) const;
+  const Value* outer_value(Value value) const;
   Value value_of_symbol(uint32_t symbol);
   Value capture(Value outer);
 
@@ -87,7 +100,7 @@ class LocalRegion {
   Captures* captures_ = nullptr;
   absl::flat_hash_map<const Node*, Value> outer_values_;
   absl::flat_hash_map<uint32_t, Value> symbol_values_;
-  absl::flat_hash_map<const Node*, Node*> effects_;
+  std::vector<Node*> effects_;  // By the global nodes' ids.
 };
 
 }  // namespace graphshard

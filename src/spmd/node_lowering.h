@@ -7,29 +7,29 @@
 
 namespace graphshard {
 
-// One node on its way into the local program. Its operands are resharded to fit the chosen
-// assignment; then the op runs on them, or the code that its rule names does.
+// Takes one node after another into the local program. A node's operands are resharded to fit the
+// chosen assignment; then the op runs on them, or the code that its rule names does.
 class NodeLowering {
  public:
-  NodeLowering(LocalRegion& region, Node& node);
+  explicit NodeLowering(LocalRegion& region) : region_(region) {}
   NodeLowering(const NodeLowering&) = delete;
   NodeLowering& operator=(const NodeLowering&) = delete;
 
-  void run();
+  void run(Node& node);
 
   // What follows is for the code in `lowerings`. Tensors are numbered as in a Rule.
-  Node& node() const { return node_; }
-  const Rule& rule() const { return rule_; }
+  Node& node() const { return *node_; }
+  const Rule& rule() const { return *rule_; }
   LocalRegion& region() const { return region_; }
   LocalBuilder& builder() const { return region_.builder(); }
   const Mesh& mesh() const { return region_.partitioning().mesh; }
 
-  int result_tensor(int result = 0) const { return node_.num_inputs() + result; }
-  const Facts& facts(int tensor) const;
-  const Dims& sizes(int tensor) const { return sizes_[tensor]; }
-  int rank(int tensor) const { return static_cast<int>(sizes_[tensor].size()); }
-  const Layout& layout(int tensor) const { return layouts_[tensor]; }
-  Split split(int tensor, int dimension) const { return layouts_[tensor].at(dimension); }
+  int result_tensor(int result = 0) const { return node_->num_inputs() + result; }
+  const Facts& facts(int tensor) const { return *tensors_[tensor].facts; }
+  const Dims& sizes(int tensor) const { return *tensors_[tensor].sizes; }
+  int rank(int tensor) const { return static_cast<int>(sizes(tensor).size()); }
+  const Layout& layout(int tensor) const { return *tensors_[tensor].layout; }
+  Split split(int tensor, int dimension) const { return layout(tensor).at(dimension); }
   Size begin(int tensor, int dimension) const;
   Size extent(int tensor, int dimension) const;
   // About the size of one shard, and of one that is 1 long in `dimension`.
@@ -49,16 +49,27 @@ class NodeLowering {
   // Places a stateful node among the side effects, after those that came before.
   Node* in_order(Node* stateful);
   // Says that a result comes in another layout than the assignment gives it.
-  void set_layout(int tensor, Layout layout) { layouts_[tensor] = std::move(layout); }
+  void set_layout(int tensor, const Layout& layout) {
+    tensors_[tensor].layout = region_.partitioning().pool.intern(layout);
+  }
 
   std::vector<Value> operands;
   std::vector<Value> results;
 
  private:
-  Value value_of(int tensor) const;
+  struct Tensor {
+    const Facts* facts;
+    const Dims* sizes;
+    const Layout* layout;  // In the partitioning's pool, or in that of its layouts.
+  };
+
+  void start(Node& node);
+  int num_tensors() const { return static_cast<int>(tensors_.size()); }
+  bool is_split() const;
   bool fold_to_constants();
   void choose();
   void keep_partial_operands();
+  void make_partial(int tensor, uint32_t axes);
   bool needs_code() const;
   bool is_padded(int factor) const;
   void define_new_sizes();
@@ -70,14 +81,14 @@ class NodeLowering {
   void define_results();
 
   LocalRegion& region_;
-  Node& node_;
-  const Rule& rule_;
-  absl::InlinedVector<Dims, 4> sizes_;
-  absl::InlinedVector<Layout, 4> layouts_;
+  Node* node_ = nullptr;
+  const Rule* rule_ = nullptr;
+  std::vector<Tensor> tensors_;
+  std::vector<LaidOutTensor> laid_out_;
   Assignment assignment_;
   std::vector<Node*> earlier_effects_;
   std::vector<std::pair<int, Value>> staged_variables_;
-  bool runs_once_;
+  bool runs_once_ = false;
   bool is_in_order_ = false;
 };
 

@@ -48,7 +48,7 @@ Value stand_in_for(LocalRegion& branch, Value output, const Layout& layout) {
 
 void finish_owner(LocalRegion& outer, Node& owner, Node* local,
                   const std::vector<Layout>& layouts) {
-  for (Node* earlier : outer.effects_before(owner)) local->add_control(earlier);
+  for (const Node* earlier : owner.controls()) local->add_control(outer.effect_of(*earlier));
   outer.define_effect(owner, local);
   local->set_origin(owner.origin());
   if (LocalNotes* notes = outer.builder().notes()) notes->note_kernel(*local, {&owner, {}});
@@ -85,7 +85,7 @@ void lower_loop(LocalRegion& outer, Node& loop) {
     local->add_result("next", get_for_meeting(inner, body.results()[i]->input(0), layouts[i]));
     operands.push_back(get_for_meeting(outer, loop.input(i), layouts[i]));
   }
-  prune(local->body());
+  remove_unused(*local);
   const std::vector<DataType> carried = types_of(operands);
   operands.insert(operands.end(), captures.outer.begin(), captures.outer.end());
   finish_owner(outer, loop,
@@ -119,7 +119,7 @@ void lower_choice(LocalRegion& outer, Node& choice) {
       local.add_result("result", needs_shape ? stand_in_for(inner, choice.output(r), layouts[r])
                                              : get_for_meeting(inner, result, layouts[r]));
     }
-    prune(local.body());
+    remove_unused(local);
   }
   outer.builder().work_for(choice);
   std::vector<Value> operands = {outer.get_whole(choice.input(0))};
@@ -132,16 +132,17 @@ void lower_choice(LocalRegion& outer, Node& choice) {
 }
 
 void lower_region(LocalRegion& region) {
+  NodeLowering lowering(region);
   for (Node* node : region.partitioning().facts.order(region.global().body())) {
     if (node->is(kLoopOp)) {
       lower_loop(region, *node);
     } else if (node->is("Case")) {
       lower_choice(region, *node);
     } else if (node->is("_ControlRetval")) {
-      Node* result = region.local().add_control_result(region.effects_before(*node)[0]);
+      Node* result = region.local().add_control_result(region.effect_of(*node->controls()[0]));
       if (node->has_attr(kNeededByAttr)) result->set_attr(kNeededByAttr, node->attr(kNeededByAttr));
     } else if (!is_function_arg(*node) && !is_function_result(*node)) {
-      NodeLowering(region, *node).run();
+      lowering.run(*node);
     }
   }
 }
@@ -187,14 +188,14 @@ Function* lower_entry(Partitioning& all, Function& entry) {
     region.builder().work_for(*result->input(0).node);
     local->add_result("result", region.get_whole(result->input(0)));
   }
-  prune(local->body());
+  remove_unused(*local);
   return local;
 }
 
 MadeLayouts layouts_made(const Partitioning& all) {
   MadeLayouts made(all.shards.size());
   for (size_t value = 0; value < made.size(); ++value) {
-    for (const Shard& shard : all.shards[value]) made[value].push_back(shard.layout);
+    for (const MadeShard& shard : all.shards[value]) made[value].push_back(*shard.layout);
   }
   return made;
 }
@@ -211,9 +212,10 @@ LocalProgram partition(ProgramFacts& facts, const Layouts& layouts, const Mesh& 
       {},
       program.module};
   register_local_ops(*local.module);
+  local.variables.reserve(program.variables.size());
   for (int v = 0; v < std::ssize(program.variables); ++v) {
     local.variables.push_back({program.variables[v], layouts.of_variable(v)});
-    local.variables.back().variable.shape = facts.containers().element(v).static_shape();
+    local.variables.back().variable.shape = facts.element(v).static_shape();
   }
   Partitioning all{facts, layouts, mesh, options, local};
   all.shards.resize(facts.num_values());

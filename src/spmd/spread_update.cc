@@ -21,7 +21,7 @@ bool is_table_of(const Rule& rule, int tensor, bool is_operand) {
 const Layout& layout_to_go_by(const LocalRegion& region, Node& node, int tensor) {
   const Layouts& layouts = region.partitioning().layouts;
   const bool is_operand = tensor < node.num_inputs();
-  const Value value = is_operand ? node.input(tensor) : node.output(tensor - node.num_inputs());
+  const Value value = tensor_of(node, tensor);
   const Layout& usual = is_operand ? region.layout_of(value) : layouts.of(value);
   const Layout* plain = layouts.before_spread(value);
   if (plain == nullptr || is_table_of(region.partitioning().facts.rule(node), tensor, is_operand))

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 #include <memory>
 #include <span>
 #include <string>
@@ -43,6 +44,15 @@ class Arena {
     return {start, text.size()};
   }
 
+  std::string_view join(std::initializer_list<std::string_view> parts) {
+    size_t size = 0;
+    for (const std::string_view part : parts) size += part.size();
+    char* start = allocate<char>(size);
+    char* end = start;
+    for (const std::string_view part : parts) end += part.copy(end, part.size());
+    return {start, size};
+  }
+
   // Takes a large string without copying it.
   std::string_view adopt(std::string text);
   void keep_alive(std::shared_ptr<const void> owner) { owners_.push_back(std::move(owner)); }
@@ -72,7 +82,7 @@ class ArenaVector {
   void reserve(Arena& arena, size_t capacity) {
     if (capacity <= capacity_) return;
     T* larger = arena.allocate<T>(capacity);
-    std::uninitialized_copy(begin(), end(), larger);
+    if (size_ > 0) std::uninitialized_copy(begin(), end(), larger);
     data_ = larger;
     capacity_ = static_cast<uint32_t>(capacity);
   }

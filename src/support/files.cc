@@ -51,7 +51,8 @@ void check_size(size_t size) {
 
 template <typename Take>
 void read_chunks(const Descriptor& file, const fs::path& path, Take take) {
-  std::string chunk(kChunkSize, '\0');
+  constexpr size_t kReadSize = 1 << 17;
+  std::string chunk(kReadSize, '\0');
   while (const ssize_t count = read(file.number(), chunk.data(), chunk.size())) {
     if (count < 0) fail_on("read", path);
     take(std::string_view(chunk.data(), static_cast<size_t>(count)));

@@ -175,6 +175,13 @@ class WireWriter {
     return *this;
   }
 
+  // A field of `size` bytes, which the caller fills in before the next call.
+  char* blank(uint32_t field, size_t size) {
+    char* start = tag(field, Type::length_delimited).varint(size).room_for(size);
+    size_ += size;
+    return start;
+  }
+
   void reserve(size_t size) { out_.reserve(size); }
   void clear() { size_ = 0; }
   std::string_view view() const { return {out_.data(), size_}; }

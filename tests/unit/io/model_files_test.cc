@@ -47,7 +47,9 @@ TEST_F(ModelFiles, TellsEveryFormatByContent) {
 TEST_F(ModelFiles, ReadsAMetaGraphThatHasOnlyFunctions) {
   Model model;
   model.module = parse_graph("function f() {\n}");
-  EXPECT_EQ(read_model({put("m", write_meta_graph(model, {}))}).format, ModelFormat::kMetaGraph);
+  WireWriter meta_graph;
+  write_meta_graph(model, {}, meta_graph);
+  EXPECT_EQ(read_model({put("m", meta_graph.take())}).format, ModelFormat::kMetaGraph);
 }
 
 TEST_F(ModelFiles, ReadsGzipAndSaysWhenItIsCutShort) {

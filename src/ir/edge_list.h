@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "support/arena.h"
+
+namespace graphshard {
+
+// The sources of a node's edges. Each has a slot: where the edge stands among its source's uses, so
+// that unlinking takes constant time. The slots follow the sources in one piece of the arena.
+template <typename Source>
+class EdgeList {
+ public:
+  size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  std::span<const Source> view() const { return {sources_, size_}; }
+  Source& operator[](size_t i) const { return sources_[i]; }
+  uint32_t& slot(size_t i) const { return reinterpret_cast<uint32_t*>(sources_ + capacity_)[i]; }
+
+  void push_back(Arena& arena, Source source, uint32_t place) {
+    if (size_ == capacity_) grow(arena);
+    sources_[size_] = source;
+    slot(size_++) = place;
+  }
+  void pop_back() { --size_; }
+  void clear() { size_ = 0; }
+
+ private:
+  void grow(Arena& arena) {
+    const EdgeList old = *this;
+    capacity_ = size_ == 0 ? 2 : 2 * size_;
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): a source may well be a pointer.
+    const size_t bytes = capacity_ * (sizeof(Source) + sizeof(uint32_t));
+    sources_ = reinterpret_cast<Source*>(arena.allocate<char>(bytes));
+    if (size_ == 0) return;
+    std::uninitialized_copy_n(old.sources_, size_, sources_);
+    std::uninitialized_copy_n(&old.slot(0), size_, &slot(0));
+  }
+
+  Source* sources_ = nullptr;
+  uint32_t size_ = 0;
+  uint32_t capacity_ = 0;
+};
+
+}  // namespace graphshard

@@ -1,0 +1,32 @@
+#include "ir/operation.h"
+
+#include <algorithm>
+
+namespace graphshard {
+
+void Operation::set_attr(std::string_view key, AttrValue value) {
+  types_known = false;
+  may_name_functions |= value.holds_functions();
+  for (Attr& attr : attrs) {
+    if (attr.key != key) continue;
+    attr.value = value;
+    return;
+  }
+  attrs.push_back(*arena, {key, value});
+}
+
+void Operation::remove_attr(std::string_view key) {
+  types_known = false;
+  Attr* end = std::remove_if(attrs.begin(), attrs.end(), [&](Attr& a) { return a.key == key; });
+  while (attrs.end() != end) attrs.pop_back();
+}
+
+Operation* Operation::copy_to(Arena& home, size_t more_attrs) const {
+  Operation* copy = home.make(Operation(home, op, signature));
+  copy->may_name_functions = may_name_functions;
+  copy->attrs.reserve(home, attrs.size() + more_attrs);
+  for (const Attr& attr : attrs) copy->attrs.push_back(home, attr);
+  return copy;
+}
+
+}  // namespace graphshard

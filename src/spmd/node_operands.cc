@@ -1,0 +1,184 @@
+// How `NodeLowering` makes a node's operands fit the assignment that it has chosen.
+#include "ops/description.h"
+#include "spmd/node_lowering.h"
+
+namespace graphshard {
+
+std::vector<Size> NodeLowering::elements(int operand) {
+  const Facts& known = facts(operand);
+  const int64_t count = known.static_shape().num_elements();
+  expect(count >= 0, "an operand of known size");
+  std::vector<Size> found;
+  Value flat;
+  for (int position = 0; position < count; ++position) {
+    if (known.has_contents && known.contents[position].is_static()) {
+      found.emplace_back(known.contents[position].scale);
+      continue;
+    }
+    if (!flat) flat = region_.get_whole(node_->input(operand));
+    if (known.rank() != 1 && flat == region_.get_whole(node_->input(operand))) {
+      flat = builder().op("Reshape", {flat, builder().integers({-1})});
+    }
+    found.push_back(builder().element(flat, position));
+  }
+  return found;
+}
+
+void NodeLowering::set_elements(int operand, const std::vector<Size>& elements) {
+  LocalBuilder& b = builder();
+  const DataType type = node_->input(operand).type();
+  const int rank = facts(operand).rank();
+  operands[operand] = rank == 0 ? b.scalar(elements[0], type) : b.vector(elements, type);
+  if (rank > 1) {
+    operands[operand] =
+        b.op("Reshape", {operands[operand], b.integers({facts(operand).dims[0].scale, -1})});
+  }
+}
+
+std::vector<Size> NodeLowering::local_shape(const ShapeOperand& shape, const Layout* held) {
+  LocalBuilder& b = builder();
+  std::vector<Size> local = elements(shape.operand);
+  for (int position = 0; position < std::ssize(local); ++position) {
+    if (shape.is_hint) {
+      const Split split =
+          held != nullptr ? held->at(position)
+          : position >= std::ssize(shape.elements) || shape.elements[position].factor == kWhole
+              ? Split()
+              : assignment_[shape.elements[position].factor];
+      Size& size = local[position];
+      if (split.is_whole() || (size.is_static() && size.number < 0)) continue;
+      size = size.is_static() ? b.extent(size.number, split)
+                              : b.select(b.op("Less", {size.value, b.scalar(0)}), size,
+                                         b.extent_of(size, split));
+      continue;
+    }
+    const ShapeOperand::Element& element = shape.elements[position];
+    if (element.factor == kWhole || assignment_[element.factor].is_whole()) {
+      // With -1 in it, the shape of an empty shard would be ambiguous.
+      if (!element.size.is_unknown()) local[position] = b.global_size(element.size);
+      continue;
+    }
+    const Factor& factor = rule_->factors[element.factor];
+    Size length =
+        b.extent(factor.resizes ? element.size : factor.size, assignment_[element.factor]);
+    if (is_padded(element.factor)) length = b.maximum(length, factor.least);
+    local[position] = b.multiply(length, b.global_size(element.minor));
+  }
+  return local;
+}
+
+// A size that first appears in a result follows from a shape operand, or from broadcasting.
+void NodeLowering::define_new_sizes() {
+  LocalBuilder& b = builder();
+  for (const ShapeOperand& shape : rule_->shape_operands) {
+    for (int position = 0; position < std::ssize(shape.elements) && !shape.is_hint; ++position) {
+      const ShapeOperand::Element& element = shape.elements[position];
+      if (element.factor == kWhole || !element.size.is_unknown()) continue;
+      region_.define_size(rule_->factors[element.factor].size, elements(shape.operand)[position]);
+    }
+  }
+  const Symbols& symbols = region_.partitioning().facts.symbols();
+  for (int factor = 0; factor < std::ssize(assignment_); ++factor) {
+    const std::optional<uint32_t> symbol = symbols.sole_symbol(rule_->factors[factor].size);
+    if (!symbol || symbols.at(*symbol).tensor.node != node_ || symbols.at(*symbol).covers.empty())
+      continue;
+    Size size = 1;
+    for (int i = 0; i < node_->num_inputs(); ++i) {
+      if (const int d = rule_->dimension_of(i, factor); d >= 0) {
+        const Size own = b.global_size(sizes(i)[d]);
+        size = size.is(1) ? own : b.select(b.equal(size, 1), own, size);
+      }
+    }
+    region_.define_size(rule_->factors[factor].size, size);
+  }
+}
+
+// If the operand turns out to be 1 long and the result is not, all need the first shard's one row.
+void NodeLowering::stretch(int operand, int dimension) {
+  LocalBuilder& b = builder();
+  const int factor = rule_->factor_of(operand, dimension);
+  const Dim own = sizes(operand)[dimension];
+  if (factor == kWhole || assignment_[factor].is_whole() || own == rule_->factors[factor].size)
+    return;
+  const Value result_size = b.scalar(b.global_size(rule_->factors[factor].size));
+  const Value is_one = b.op(
+      "LogicalAnd", {b.equal(b.global_size(own), 1), b.op("NotEqual", {result_size, b.scalar(1)})});
+  const Value tensor = operands[operand];
+  const auto rows_if = [&](int64_t if_one, int64_t otherwise) {
+    return b.slice(tensor, rank(operand), dimension, 0, b.select(is_one, if_one, otherwise));
+  };
+  const Value row = b.all_gather(rows_if(-1, 0), assignment_[factor].axes, dimension, 0);
+  // An empty shard of the result must get no row.
+  const Size length = b.extent(rule_->factors[factor].size, assignment_[factor]);
+  const Value needed =
+      b.slice(row, rank(operand), dimension, 0, b.select(is_one, b.minimum(length, 1), 0));
+  operands[operand] = b.concat({needed, rows_if(0, -1)}, dimension);
+}
+
+void NodeLowering::prepare_operands() {
+  LocalBuilder& b = builder();
+  for (int i = 0; i < node_->num_inputs(); ++i) {
+    const bool is_handle = facts(i).is_handle();
+    const bool misfits =
+        is_handle && !runs_once_ && layout(i) != region_.partitioning().layouts.of(node_->input(i));
+    operands.push_back(misfits && rule_->holds_elements(i)
+                           ? stage_variable(i)
+                           : region_.get(node_->input(i), layout(i)));
+  }
+  if (!is_split()) return;
+  define_new_sizes();
+  for (const DimDetail& detail : rule_->details) {
+    if (detail.may_broadcast) stretch(detail.tensor, detail.dimension);
+  }
+  for (int factor = 0; factor < std::ssize(assignment_); ++factor) {
+    if (!is_padded(factor)) continue;
+    const Size length = b.extent(rule_->factors[factor].size, assignment_[factor]);
+    const Size lacking = b.maximum(b.subtract(rule_->factors[factor].least, length), 0);
+    for (int i = 0; i < node_->num_inputs(); ++i) {
+      const int d = rule_->dimension_of(i, factor);
+      if (d < 0) continue;
+      operands[i] = b.pad(operands[i], rank(i), d, 0,
+                          b.multiply(lacking, b.global_size(rule_->detail(i, d).minor)));
+    }
+  }
+  for (const ShapeOperand& shape : rule_->shape_operands) {
+    if (facts(shape.operand).static_shape().is_fully_known())
+      set_elements(shape.operand, local_shape(shape));
+  }
+}
+
+// An op that cannot work on a variable as it is laid out gets a copy in a layout that suits it.
+Value NodeLowering::stage_variable(int operand) {
+  LocalBuilder& b = builder();
+  const Node& handle = *node_->input(operand).node;
+  expect(handle.is("VarHandleOp"), "a list's layout to suit all its ops");
+  const EncodedAttr type = attr::copy(handle.attr("dtype"));
+  const Value stored = in_order(b.node("ReadVariableOp", {region_.get_as_is(node_->input(operand))},
+                                       {{"dtype", type}}))
+                           ->output();
+  const Layout& held = region_.partitioning().layouts.of(node_->input(operand));
+  const Value copy = reshard(b, {stored, held}, sizes(operand), layout(operand), bytes(operand));
+  const Value scratch =
+      b.op("VarHandleOp", {},
+           {{"dtype", type},
+            {"shape", attr::shape({})},
+            {"shared_name",
+             attr::string(fmt::format("{}/staged", handle.attr("shared_name").string()))}});
+  in_order(b.node("AssignVariableOp", {scratch, copy}));
+  staged_variables_.emplace_back(operand, scratch);
+  return scratch;
+}
+
+void NodeLowering::unstage_variable(int operand, Value scratch) {
+  const OpRow* row = find_op_row(*node_);
+  if (row != nullptr && row->effect == Effect::kReadsVariables) return;
+  LocalBuilder& b = builder();
+  const Value copy = in_order(b.node("ReadVariableOp", {scratch},
+                                     {{"dtype", attr::copy(scratch.node->attr("dtype"))}}))
+                         ->output();
+  const Layout& held = region_.partitioning().layouts.of(node_->input(operand));
+  const Value stored = reshard(b, {copy, layout(operand)}, sizes(operand), held, bytes(operand));
+  in_order(b.node("AssignVariableOp", {region_.get_as_is(node_->input(operand)), stored}));
+}
+
+}  // namespace graphshard
