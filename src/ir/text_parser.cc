@@ -49,7 +49,19 @@ void parse_attr_into(TextScanner& in, uint32_t field, WireWriter& out) {
   out.entry(field, key, parse_attr_value(in).bytes);
 }
 
-std::string parse_extra(TextScanner& in) { return in.accept_keyword("extra") ? in.base64() : ""; }
+// Encoded fields must not overrule those that the text spells out.
+std::string parse_fields(TextScanner& in, std::initializer_list<uint32_t> spelled) {
+  std::string fields = in.base64();
+  for (WireReader reader(fields); reader.next();) {
+    if (std::find(spelled.begin(), spelled.end(), reader.field()) != spelled.end())
+      fail("the encoded bytes hold field {}, which has a syntax of its own", reader.field());
+  }
+  return fields;
+}
+
+std::string parse_extra(TextScanner& in, std::initializer_list<uint32_t> spelled) {
+  return in.accept_keyword("extra") ? parse_fields(in, spelled) : "";
+}
 
 NodeLine parse_node(TextScanner& in) {
   NodeLine node;
@@ -63,7 +75,7 @@ NodeLine parse_node(TextScanner& in) {
     } else if (in.accept_keyword("as_is")) {
       node.as_is = true;
     } else if (in.accept_keyword("extra")) {
-      node.fields.raw(in.base64());
+      node.fields.raw(parse_fields(in, {1, 2, 3, 4, 5}));
     } else {
       parse_attr_into(in, 5, node.fields);
     }
@@ -90,7 +102,11 @@ void parse_function_argument(TextScanner& in, int index, FunctionBlock& function
   in.require(':');
   arg.raw(parse_type_field(in));
   while (in.peek() != ',' && in.peek() != ')') {
-    in.accept_keyword("extra") ? void(arg.raw(in.base64())) : parse_attr_into(in, 1, attrs);
+    if (in.accept_keyword("extra")) {
+      arg.raw(parse_fields(in, {1, 3, 4}));
+    } else {
+      parse_attr_into(in, 1, attrs);
+    }
   }
   function.signature.bytes(2, arg.view());
   if (attrs.view().empty()) return;
@@ -108,9 +124,9 @@ FunctionBlock parse_function_header(TextScanner& in) {
     if (in.accept_keyword("stateful")) {
       function.signature.integer(17, 1);
     } else if (in.accept_keyword("signature")) {
-      function.signature.raw(in.base64());
+      function.signature.raw(parse_fields(in, {1, 2, 3, 17}));
     } else if (in.accept_keyword("extra")) {
-      function.fields.raw(in.base64());
+      function.fields.raw(parse_fields(in, {1, 3, 5}));
     } else {
       parse_attr_into(in, 5, function.fields);
     }
@@ -131,7 +147,7 @@ ResultLine parse_result(TextScanner& in, size_t position) {
     in.require('=');
   }
   result.source = in.name(":");
-  result.extra = parse_extra(in);
+  result.extra = parse_extra(in, {1, 3, 4});
   return result;
 }
 
@@ -157,7 +173,7 @@ bool parse_function_line(TextScanner& in, FunctionBlock& function) {
 std::string parse_versions(TextScanner& in) {
   WireWriter versions;
   while (!in.at_end()) {
-    if (in.accept_keyword("extra")) return versions.raw(in.base64()).take();
+    if (in.accept_keyword("extra")) return versions.raw(parse_fields(in, {1, 2})).take();
     const std::string key = in.name();
     if (key != "producer" && key != "min_consumer") fail("versions have no '{}'", key);
     in.require('=');
@@ -180,9 +196,9 @@ bool parse_top_level_line(TextScanner& in, TextFile& file) {
   } else if (in.accept_keyword("versions")) {
     file.fields.bytes(4, parse_versions(in));
   } else if (in.accept_keyword("library")) {
-    file.library_fields = parse_extra(in);
+    file.library_fields = parse_extra(in, {1});
   } else if (in.accept_keyword("graph")) {
-    file.fields.raw(parse_extra(in));
+    file.fields.raw(parse_extra(in, {1, 2, 4}));
   } else {
     file.nodes.push_back(parse_node(in));
   }
@@ -203,6 +219,8 @@ TextFile parse_lines(std::string_view text) {
       if (!in.at_end()) in.fail_expecting("the end of the line");
     } catch (const Error& error) {
       fail("line {}: {}", number, error.what());
+    } catch (const protozero::exception&) {
+      fail("line {}: encoded bytes are not valid protobuf", number);
     }
   }
   if (in_function)

@@ -59,5 +59,13 @@ TEST(TextForm, ErrorsGiveTheLine) {
   EXPECT_TRUE(contains(parse_error("function f() {"), "has no '}'"));
 }
 
+TEST(TextForm, EncodedFieldsCannotOverruleTheText) {
+  for (const char* text : {R"(a = NoOp extra"CgFi")", "function f() signature\"CgFi\" {\n}",
+                           "function f(x: int32) extra\"CgMKAWY=\" {\nreturn x\n}"}) {
+    EXPECT_TRUE(contains(parse_error(text), "line 1: the encoded bytes hold field 1"));
+  }
+  EXPECT_TRUE(contains(parse_error(R"(a = NoOp extra"Mgk=")"), "line 1: encoded bytes are not"));
+}
+
 }  // namespace
 }  // namespace graphshard
