@@ -1,6 +1,7 @@
 #include "ops/notation.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "support/text.h"
 
@@ -48,17 +49,21 @@ int Notation::name_number(std::string_view name) {
 
 Notation::Pattern Notation::parse_pattern(std::string_view text) {
   Pattern pattern;
+  bool is_variadic = false;
   for (const std::string_view word : words_of(text)) {
     if (word == "-") {
       pattern.kind = Pattern::Kind::kAnything;
     } else if (word == "shape" || word == "size") {
       pattern.kind = word == "shape" ? Pattern::Kind::kShape : Pattern::Kind::kSize;
     } else if (word == "..." || word == "*") {
+      if (std::exchange(is_variadic, true) || (word == "*" && !pattern.terms.empty()))
+        fail("the op description '{}' may have one ... or, at its start, one *", text);
       pattern.terms.push_back({word == "*" ? Term::Kind::kBroadcast : Term::Kind::kEllipsis});
     } else if (const std::optional<int64_t> size = parse_integer(word); size || word == "_") {
       pattern.terms.push_back({Term::Kind::kWholeDim, -1, -1, size ? Dim(*size) : Dim::unknown()});
     } else if (word.ends_with(')')) {
-      if (pattern.terms.empty()) fail("the op description '{}' has a stray )", text);
+      if (pattern.terms.empty() || pattern.terms.back().kind != Term::Kind::kFactor)
+        fail("the op description '{}' has a stray )", text);
       pattern.terms.back().minor_name = name_number(word.substr(0, word.size() - 1));
     } else {
       pattern.terms.push_back({Term::Kind::kFactor, name_number(word.substr(word[0] == '('))});

@@ -1,6 +1,7 @@
 #include "analysis/program_facts.h"
 
 #include "graph_testing.h"
+#include "ops/notation.h"
 #include "passes/tidy.h"
 
 namespace graphshard {
@@ -94,6 +95,12 @@ TEST(ProgramFacts, AnErrorGivesTheChainOfCalls) {
   EXPECT_TRUE(contains(message, "node 'product' (MatMul) in function 'inner'"));
   EXPECT_TRUE(
       contains(message, "called by node 'layer' in function 'outer'\n  called by node 'y'"));
+}
+
+TEST(Notation, RefusesPatternsThatCannotBeMatched) {
+  for (const char* text : {"... i ... -> i", "i -> * i k -> * i", "i * -> i"})
+    EXPECT_TRUE(contains(error_of([&] { Notation{text}; }), "may have one ..."));
+  EXPECT_TRUE(contains(error_of([] { Notation{"(i j) -> _ j)"}; }), "stray )"));
 }
 
 TEST(Tidy, InliningKeepsTheOrderOfSideEffects) {
