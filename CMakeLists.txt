@@ -116,4 +116,10 @@ if(GRAPHSHARD_TESTS)
   # Tests need no optimising, but -O0 would not match the precompiled header.
   target_compile_options(graphshard_tests PRIVATE $<$<CONFIG:Release>:-O1>)
   add_test(NAME unit COMMAND graphshard_tests)
+
+  # It links only under the preset `sanitized`; in others, it is there for clang-tidy.
+  file(GLOB fuzz_sources CONFIGURE_DEPENDS tests/fuzz/*.cc)
+  add_executable(graphshard_fuzz EXCLUDE_FROM_ALL ${fuzz_sources})
+  target_link_libraries(graphshard_fuzz PRIVATE graphshard graphshard_internals -fsanitize=fuzzer)
+  target_precompile_headers(graphshard_fuzz REUSE_FROM graphshard)
 endif()

@@ -1,5 +1,7 @@
 #include "support/arena.h"
 
+#include <absl/base/config.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <new>
@@ -15,6 +17,13 @@ std::string_view Arena::adopt(std::string text) {
 }
 
 void Arena::grow(size_t at_least) {
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+  // A block for each allocation, so that the sanitizer sees where it ends.
+  next_ = static_cast<char*>(::operator new(at_least));
+  owners_.push_back(std::shared_ptr<void>(next_, [](void* block) { ::operator delete(block); }));
+  left_ = at_least;
+  return;
+#endif
   size_t size = std::max(at_least, block_size_);
   block_size_ = std::min(block_size_ * 4, 2 * kHugePage);
   const size_t alignment = size >= kHugePage ? kHugePage : alignof(std::max_align_t);

@@ -1,0 +1,1 @@
+"""Runs libFuzzer on graphshard's parsers; docs/testing.md describes it."""
