@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -217,3 +219,20 @@ def test_the_command_hands_over_to_python(graph, tmp_path):
     bare.chmod(0o755)
     done = run(bare)
     assert done.returncode == 1 and "needs TensorFlow" in done.stderr
+
+
+def test_a_signal_leaves_no_folder_behind(graph, tmp_path):
+    model, temporary = graph(DOUBLE), tmp_path / "temporary"
+    temporary.mkdir()
+    program = (
+        "import sys; from graphshard.verifier.cli import main; main(sys.argv[1], sys.argv[2:])"
+    )
+    words = [sys.executable, "-c", program, COMMAND, model, model, *ENDS]
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    with subprocess.Popen(words, stdout=subprocess.PIPE, env=environment) as process:
+        while not list(temporary.glob("*/original")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.terminate()
+        process.communicate()
+    assert process.returncode == -signal.SIGTERM and not list(temporary.iterdir())

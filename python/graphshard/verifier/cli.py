@@ -4,13 +4,12 @@ import argparse
 import contextlib
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from graphshard.console import at_least, complain, import_tensorflow, new_parser, printable
 from graphshard.errors import Error
-from graphshard.verifier.staging import CommandReader, stage_models
+from graphshard.verifier.staging import CommandReader, scratch_folder, stage_models
 
 EXAMPLES = """Examples:
   # Compare three training steps on drawn inputs, and then the variables.
@@ -80,16 +79,14 @@ def main(command: str, arguments: Sequence[str]) -> int:
     """`command` is the graphshard executable, which reads the models. Returns the exit status."""
     options = parse_arguments(arguments)
     try:
-        with tempfile.TemporaryDirectory(prefix="graphshard-verify-") as scratch:
-            original, rewritten = stage_models(
-                CommandReader(command, options), options, Path(scratch)
-            )
+        with scratch_folder() as scratch:
+            original, rewritten = stage_models(CommandReader(command, options), options, scratch)
             start_tensorflow_quietly()
             from graphshard.verifier.verification import verify
 
             # What a model prints must not mix with the report.
             with redirected(1, to=2):
-                report = verify(original, rewritten, options, Path(scratch))
+                report = verify(original, rewritten, options, scratch)
     except Error as error:
         return complain(error)
     print(report.to_json() if options.json else printable(report.to_text()))

@@ -1,9 +1,13 @@
 """Has the compiler turn both models, in whatever form, into SavedModels with signatures."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
+import os
 import subprocess
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,6 +28,20 @@ class Reader(Protocol):
         """Writes it as a SavedModel."""
 
 
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Goes even if a signal ends this process, in which no handler runs while TensorFlow does.
+
+    A shell removes it once this process, and the commands that it runs, have closed a pipe.
+    """
+    folder = tempfile.mkdtemp(prefix="graphshard-verify-")
+    words = ["/bin/sh", "-c", 'read -r _; command -p rm -rf -- "$0"', folder]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True) as remover:
+        assert remover.stdin
+        os.set_inheritable(remover.stdin.fileno(), True)
+        yield Path(folder)
+
+
 def flag(name: str, value: str | None) -> list[str]:
     return [f"--{name}={value}"] if value else []
 
@@ -36,7 +54,9 @@ class CommandReader:
 
     def run(self, *arguments: str) -> str:
         words = [self.command, *arguments]
-        done = subprocess.run(words, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            words, capture_output=True, text=True, errors="replace", close_fds=False
+        )
         if done.returncode != 0:
             message = done.stderr.strip().removeprefix("graphshard: ")
             raise (UsageError if done.returncode == 2 else ModelError)(message)
