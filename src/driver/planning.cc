@@ -80,16 +80,17 @@ Plan Planner::plan(Program& program, ProgramFacts& facts, std::span<const EntryP
     std::erase_if(plan.given.tensors, [](const auto& tensor) {
       return tensor.source.kind == LayoutSource::Kind::kBatch;
     });
-    SearchTask task{signatures,
-                    inputs,
-                    plan,
-                    is_bare_count(options_.mesh) && file_.mesh.number == 0 && !names_axes(plan) &&
-                        user.in_graph().notes().empty(),
-                    target,
-                    hardware,
-                    hardware.memory > 0 ? hardware.memory : std::numeric_limits<double>::infinity(),
-                    nameless_ops(NamedOps(facts, signatures)),
-                    {}};
+    const bool is_mesh_open = is_bare_count(options_.mesh) && file_.mesh.number == 0 &&
+                              !names_axes(plan) && user.in_graph().notes().empty();
+    SearchTask task{.signatures = signatures,
+                    .inputs = inputs,
+                    .fixed = plan,
+                    .may_choose_mesh = is_mesh_open,
+                    .target = target,
+                    .hardware = hardware,
+                    .most_bytes = hardware.memory > 0 ? hardware.memory
+                                                      : std::numeric_limits<double>::infinity(),
+                    .nameless_ops = nameless_ops(NamedOps(facts, signatures))};
     int problems = 0;
     if (passes.dumps()) {
       task.watcher = [&](const ChoiceProblem& problem, double most_bytes, const Picks& picks) {

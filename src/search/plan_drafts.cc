@@ -210,8 +210,9 @@ std::vector<Plan> PlanDrafts::with_other_heads(const Plan& plan) const {
     if (d == layout.cuts()[0].dimension ||
         (probe_.whole_dimensions(head) >> std::min(d, 63) & 1U) != 0)
       continue;
-    Layout& other = plans.emplace_back(plan).given.variables.back().layout = {};
+    Layout other;
     other.set(d, layout.cuts()[0].split);
+    plans.emplace_back(plan).given.variables.back().layout = other;
   }
   plans.emplace_back(plan).given.variables.pop_back();
   return plans;

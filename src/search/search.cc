@@ -14,6 +14,7 @@ namespace {
 constexpr double kNearBestMesh = 1.1;
 constexpr size_t kMostMeshesTried = 2;
 constexpr int kMostLimitsTried = 3;
+constexpr double kRoomWorthUsing = 1.1;
 constexpr double kMarginOnRetry = 0.02;
 // The program's size, times the tensor-parallel plans that are tried as a matter of course.
 constexpr size_t kValuesForUsualPlans = 50'000;
@@ -115,7 +116,7 @@ class Search {
       const Score score = try_proposal(proposal);
       const bool fits = contest_.fits(score);
       const bool has_room = proposal.decided.was_limited && !contest_.is_tired() &&
-                            score.bytes * kNearBestMesh < task_.most_bytes;
+                            score.bytes * kRoomWorthUsing < task_.most_bytes;
       const bool is_hopeless = proposal.decided.bytes > proposal.most_bytes;
       if ((fits ? !has_room : is_hopeless) || round == kMostLimitsTried) return;
       const double margin = fits ? 1 : 1 - kMarginOnRetry * round * round;

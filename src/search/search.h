@@ -23,7 +23,7 @@ struct SearchTask {
   double most_bytes;
   // Ops that a layouts file could not tell from others.
   absl::flat_hash_set<const Node*> nameless_ops;
-  ProblemWatcher watcher;
+  ProblemWatcher watcher = {};
 
   Target target_with(const Mesh& mesh) const {
     Target other = target;
