@@ -108,11 +108,6 @@ class WorkCounter {
     return dim.is_static() ? static_cast<double>(dim.scale) : facts_.symbols().estimate(dim);
   }
 
-  Value value(int tensor) const {
-    const int operands = node_.num_inputs();
-    return tensor < operands ? node_.input(tensor) : node_.output(tensor - operands);
-  }
-
   double elements(int tensor, std::span<const Dim> sizes) const {
     const bool has_factors = tensor < std::ssize(rule_.tensors);
     double count = 1;
@@ -123,14 +118,16 @@ class WorkCounter {
     return count;
   }
 
-  double elements(int tensor) const { return elements(tensor, facts_.of(value(tensor)).dims); }
+  double elements(int tensor) const {
+    return elements(tensor, facts_.of(tensor_of(node_, tensor)).dims);
+  }
 
   double bytes_moved(WorkKind kind) const {
     constexpr double kTypicalElement = 4;
     const int operands = node_.num_inputs();
     double bytes = 0;
     for (int t = kind == WorkKind::kPicks ? operands : 0; t < operands + node_.num_outputs(); ++t) {
-      const Value tensor = value(t);
+      const Value tensor = tensor_of(node_, t);
       const Facts& known = facts_.of(tensor);
       if (!known.is_handle()) {
         bytes += elements(t, known.dims) * element_bytes(tensor.type());
@@ -156,7 +153,7 @@ class WorkCounter {
   // Each feature is a sum over the filter's taps and the channels that it reads.
   void count_convolution(OpWork& work) const {
     const WindowRoles roles = window_roles(node_.op());
-    const std::span<const Dim> filter = facts_.of(value(roles.filter)).dims;
+    const std::span<const Dim> filter = facts_.of(tensor_of(node_, roles.filter)).dims;
     const size_t feature_dimensions = roles.is_depthwise ? 2 : 1;
     if (filter.size() < feature_dimensions) return;
     const double features = elements(roles.features[0]);
