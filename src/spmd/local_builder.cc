@@ -103,7 +103,6 @@ Size LocalBuilder::global_size(Dim size) {
   return sizes_[size] = product;
 }
 
-// Split::bound, at run time. It also serves for a vector of shards.
 Size LocalBuilder::bound(Size size, Split split, Size shard) {
   const int shards = mesh_.num_shards(split.axes);
   const Size unit = global_size(split.unit);

@@ -61,6 +61,8 @@ class LocalBuilder : public Builder {
   Size extent(Dim size, Split split);
   // The same length, of a dimension whose size only the run gives.
   Size extent_of(Size size, Split split);
+  // Split::bound, at run time. It also serves for a vector of shards.
+  Size bound(Size size, Split split, Size shard);
   // The lengths of the shards of `fine` that make up this device's shard of its first axes.
   Value piece_sizes(Dim size, Split fine, int coarse_axes);
   // Whether some device's shard may be shorter than `least`.
@@ -85,7 +87,6 @@ class LocalBuilder : public Builder {
 
  private:
   Size arithmetic(std::string_view name, Size a, Size b);
-  Size bound(Size size, Split split, Size shard);
 
   const Mesh& mesh_;
   Symbols& symbols_;

@@ -62,6 +62,30 @@ Node* run_on_some_devices(LocalBuilder& b, Size turn, const std::vector<Value>& 
                 {{"branches", attr::functions(branches)}, {"Tout", attr::types(types)}});
 }
 
+// Each operand of a choice is a node in each branch, which costs start-up time. So on CPUs, many
+// tensors go in as one.
+Node* save_on_some_devices(NodeLowering& n, Size turn, std::vector<Value> names,
+                           const std::vector<Value>& tensors) {
+  constexpr size_t kMostLoose = 8;
+  LocalBuilder& outer = n.builder();
+  const bool bundles =
+      !turn.is(0) && tensors.size() > kMostLoose && !n.region().partitioning().options.for_gpus;
+  if (bundles) names.push_back(outer.op("OptionalFromValue", tensors));
+  if (!bundles) names.insert(names.end(), tensors.begin(), tensors.end());
+  return run_on_some_devices(outer, turn, names, {}, [&](Builder& b, std::vector<Value> operands) {
+    if (bundles) {
+      const std::vector<Value> loose =
+          b.node("OptionalGetValue", {operands.back()},
+                 {{"output_types", attr::types(types_of(tensors))},
+                  {"output_shapes", attr::shapes(std::vector<StaticShape>(tensors.size()))}})
+              ->outputs();
+      operands.pop_back();
+      operands.insert(operands.end(), loose.begin(), loose.end());
+    }
+    return b.node("SaveV2", operands);
+  });
+}
+
 FileCount::FileCount(NodeLowering& n)
     : n_(n), saved_(n.region().saved_files), prefix_(final_prefix(n.node())) {}
 

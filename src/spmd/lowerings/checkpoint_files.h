@@ -14,6 +14,10 @@ Node* run_on_some_devices(LocalBuilder& b, Size turn, const std::vector<Value>& 
                           std::vector<DataType> types,
                           const std::function<Node*(Builder&, const std::vector<Value>&)>& work);
 
+// The same for a SaveV2, whose first three operands are `names`.
+Node* save_on_some_devices(NodeLowering& n, Size turn, std::vector<Value> names,
+                           const std::vector<Value>& tensors);
+
 // A checkpoint's data files have their count in their names. So a save with another count leaves
 // the checkpoint that it replaces whole, up to the moment that the new index is written.
 class FileCount {
