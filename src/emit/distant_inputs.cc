@@ -18,6 +18,7 @@ void RegionEmitter::emit_at_source(const Segment& segment) {
     }
   }
   absl::flat_hash_map<Operands, Node*> calls;
+  std::vector<Node*> by_device;
   for (const Operands& own : operands) {
     Node*& call = calls[own];
     if (call == nullptr) {
@@ -26,16 +27,15 @@ void RegionEmitter::emit_at_source(const Segment& segment) {
         inputs.push_back(tensor ? tensor : builder_.integer(shard, DataType::kInt64));
       call = emitter_.library_.call(builder_, function, inputs);
     }
-    for (int i = 0; i < std::ssize(segment.outputs); ++i)
-      values_[segment.outputs[i]].push_back(call->output(i));
-    for (const Node* effect : segment.effects) effects_[effect].push_back(call);
+    by_device.push_back(call);
   }
+  define_results(segment, std::move(by_device));
 }
 
 // TensorFlow sends a tensor once for each device that reads it. Through a relay, it crosses to
 // another host just once.
-PerDevice RegionEmitter::delivered(PerDevice values) {
-  if (target_.is_one_site() || values[0].type() == DataType::kResource) return values;
+void RegionEmitter::deliver(PerDevice& values) {
+  if (target_.is_one_site() || values[0].type() == DataType::kResource) return;
   absl::flat_hash_map<std::pair<Value, std::string_view>, std::vector<int>> readers;
   for (int device = 0; device < target_.num_devices(); ++device) {
     if (values[device].node->device() == target_.host && target_.hosts[device] != target_.host)
@@ -48,7 +48,6 @@ PerDevice RegionEmitter::delivered(PerDevice values) {
     if (!relay) relay = builder_.on(target_.hosts[device]).op("Identity", {values[device]});
     values[device] = relay;
   }
-  return values;
 }
 
 }  // namespace graphshard

@@ -7,31 +7,33 @@
 namespace graphshard {
 
 Emitter::Emitter(LocalProgram& program, const Target& target, Module& output)
-    : target_(target),
-      library_(output, *program.library, target),
-      segments_(program, target, library_) {
+    : target_(target), library_(output, target), segments_(program, target, library_) {
   if (target.has_gpus) mark_host_work(*program.module);
 }
 
 EmittedEntry Emitter::emit_entry(const Entry& entry, const std::vector<Value>& inputs,
                                  bool may_enclose) {
   Function& function = *entry.function;
-  Graph& top = library_.output().graph();
-  const size_t first_id = top.id_limit();
-  const bool encloses = may_enclose && is_worth_enclosing(function, target_);
+  std::vector<Step> steps = steps_of(function);
+  std::optional<Enclosure> enclosure;
+  if (may_enclose && is_worth_enclosing(function, steps, target_))
+    enclosure.emplace(library_, target_, inputs);
   RegionEmitter::ShardIndices indices;
-  RegionEmitter region(*this, function, top, std::string(function.name()), indices);
+  RegionEmitter region(
+      *this, function, enclosure ? enclosure->body() : library_.output().graph(),
+      enclosure ? "entry" : std::string(function.name()), indices,
+      enclosure ? RegionEmitter::Role::kEnclosedEntry : RegionEmitter::Role::kEntry);
   std::vector<PerDevice> args;
-  args.reserve(inputs.size());
-  for (const Value input : inputs) args.emplace_back(target_.num_devices(), input);
-  region.emit(args, encloses ? RegionEmitter::Role::kEnclosedEntry : RegionEmitter::Role::kEntry);
+  for (const Value input : enclosure ? enclosure->args() : inputs)
+    args.emplace_back(target_.num_devices(), input);
+  region.emit(std::move(steps), args);
 
   EmittedEntry emitted{{}, {}, std::exchange(exchanges_, {})};
   for (size_t i = 0; i < function.results().size(); ++i) {
     emitted.results.push_back(region.result(i)[0]);
     emitted.effects.push_back(region.effects_for(result_bit(i)));
   }
-  if (encloses) enclose(top, first_id, target_, emitted);
+  if (enclosure) enclosure->close(emitted);
   return emitted;
 }
 

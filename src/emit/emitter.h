@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "emit/exchanges.h"
-#include "emit/segments.h"
+#include "emit/segment_emitter.h"
 
 namespace graphshard {
 

@@ -3,13 +3,33 @@
 #pragma once
 
 #include "emit/emitter.h"
+#include "emit/schedule.h"
 
 namespace graphshard {
 
 // Whether that pays, and whether all that the entry does may run whenever any of it is asked for.
-bool is_worth_enclosing(Function& entry, const Target& target);
+bool is_worth_enclosing(Function& entry, const std::vector<Step>& steps, const Target& target);
 
-// Moves the top level's nodes from `first_id` on into a function, and calls that.
-void enclose(Graph& top, size_t first_id, const Target& target, EmittedEntry& emitted);
+// The function that an entry is emitted into.
+class Enclosure {
+ public:
+  // `inputs` are at the top level.
+  Enclosure(FunctionLibrary& library, const Target& target, std::vector<Value> inputs);
+
+  Graph& body() const { return function_.body(); }
+  std::vector<Value> args() const;
+  // Calls the function, and makes what was emitted into it the call's results and effects.
+  void close(EmittedEntry& emitted);
+
+ private:
+  void mark_starts();
+  void add_ends(const std::vector<Node*>& effects);
+  std::vector<Value> keep_used_inputs();
+
+  FunctionLibrary& library_;
+  const Target& target_;
+  std::vector<Value> inputs_;
+  Function& function_;
+};
 
 }  // namespace graphshard

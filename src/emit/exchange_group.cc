@@ -106,9 +106,9 @@ std::vector<Value> ExchangeGroup::run(int place, std::string_view step,
   Function& function = library_.shared(key, "exchange", [&](Function& f) {
     std::vector<Value> args;
     args.reserve(flat.size());
-    for (const Value input : flat) args.push_back(f.add_arg("input", input.type())->output());
+    for (const Value input : flat) args.push_back(add_input(f, input.type()));
     Builder inner(f.body());
-    for (const Value output : body(inner, args)) f.add_result("output", output);
+    for (const Value output : body(inner, args)) add_output(f, output);
   });
   Builder builder = on(place);
   return library_.call(builder, function, flat)->outputs();

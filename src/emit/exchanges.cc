@@ -78,21 +78,22 @@ class Group {
 
   // One call for many tensors keeps the top level small, and copies none of them into a buffer.
   Function& fused(FunctionLibrary& library) const {
-    std::string key = fmt::format("{} {}", nodes_[0]->op(), devices_.size());
+    std::vector<int64_t> form = {std::ssize(devices_)};
     for (const Node* node : nodes_) {
-      key += fmt::format(" {},{},{}", type_name(node->input(0).type()),
-                         node->attr("reduction").integer(), node->attr("dimension").integer());
+      form.insert(form.end(),
+                  {static_cast<int>(node->input(0).type()), node->attr("reduction").integer(),
+                   node->attr("dimension").integer()});
     }
+    const std::string key = std::string(nodes_[0]->op()) + attr::integers(form).bytes;
     return library.shared(key, "exchange", [&](Function& f) {
       std::vector<Value> inputs;
       for (const Node* node : nodes_) {
         for (size_t i = 0; i < devices_.size(); ++i)
-          inputs.push_back(f.add_arg("shard", node->input(0).type())->output());
-        if (node->num_inputs() > 1)
-          inputs.push_back(f.add_arg("sizes", node->input(1).type())->output());
+          inputs.push_back(add_input(f, node->input(0).type()));
+        if (node->num_inputs() > 1) inputs.push_back(add_input(f, node->input(1).type()));
       }
       Builder inner(f.body());
-      for (const Value output : merge_all(inner, inputs)) f.add_result("output", output);
+      for (const Value output : merge_all(inner, inputs)) add_output(f, output);
     });
   }
 

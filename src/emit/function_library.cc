@@ -1,5 +1,7 @@
 #include "emit/function_library.h"
 
+#include <cctype>
+
 #include "emit/host_work.h"
 #include "ir/call_graph.h"
 #include "ops/kernels.h"
@@ -47,7 +49,31 @@ void move_rest_to_host(Function& function, const std::string& host) {
   }
 }
 
+// Without the calls that it was inlined through, which say nothing.
+std::string_view short_name(std::string_view name) {
+  while (name.starts_with("StatefulPartitionedCall") || name.starts_with("PartitionedCall")) {
+    const size_t rest = name.find('/') + 1;
+    if (rest == 0 || rest == name.size() || std::isalnum(static_cast<uint8_t>(name[rest])) == 0)
+      break;
+    name.remove_prefix(rest);
+  }
+  return name;
+}
+
 }  // namespace
+
+Value add_input(Function& function, DataType type) {
+  return function.add_arg("x" + std::to_string(function.args().size()), type)->output();
+}
+
+void add_output(Function& function, Value value) {
+  function.add_result("y" + std::to_string(function.results().size()), value);
+}
+
+void skip_shape_inference(Node& call) {
+  static const EncodedAttr kTrue = attr::boolean(true);
+  call.set_attr("_disable_call_shape_inference", kTrue.view());
+}
 
 void let_shapes_change(Node& loop) {
   loop.set_attr("output_shapes", attr::shapes(std::vector<StaticShape>(loop.num_inputs())));
@@ -107,8 +133,13 @@ Node* FunctionLibrary::call(Builder& builder, Function& function,
                             const std::vector<Value>& inputs) {
   // A call by name starts sooner, but all of its function must run on the one device. It cannot
   // stand in another function that is called by name: tf.saved_model.load would not find it.
-  if (!target_.has_gpus && !target_.uses_xla) return builder.node(function.name(), inputs);
-  Node* made = partitioned_call(builder, function, inputs);
+  Graph& graph = builder.graph();
+  Node* made = graph.function() == nullptr
+                   ? builder.node(function.name(), inputs)
+                   : builder.named("c" + std::to_string(graph.id_limit()), function.name(), inputs);
+  skip_shape_inference(*made);
+  if (!target_.has_gpus && !target_.uses_xla) return made;
+  make_partitioned(*made, function, /*allow_soft_placement=*/false);
   Function& version = placement_.version_for(function, made->device());
   made->set_attr("f", attr::function({version.name()}));
   // This call has a step container of its own, and a TensorArray would end with it.
@@ -124,13 +155,8 @@ void FunctionLibrary::place(Node& copy, int device) const {
   placement_.localize(copy, device);
 }
 
-void FunctionLibrary::bring_functions_of(const Node& node) {
-  Graph scratch(originals_, nullptr);
-  copy_functions_named_by(*scratch.add_copy(node, "caller"), output_);
-}
-
-Node* FunctionLibrary::copy(const Node& node, Graph& into) {
-  Node* made = into.add_copy(node, node.name());
+Node* FunctionLibrary::copy(Node& node, Graph& into) {
+  Node* made = into.add_copy(node, short_name(node.name()));
   bool names_functions = false;
   for (const Attr& attr : node.attrs()) {
     if (attr.key.starts_with('_') && attr.key != "_kernel") made->remove_attr(attr.key);
@@ -138,7 +164,7 @@ Node* FunctionLibrary::copy(const Node& node, Graph& into) {
   }
   if (node.has_attr(kOnHostAttr)) made->set_device(target_.host);
   if (target_.uses_xla && suits_xla(node)) made->set_attr("_XlaCompile", attr::boolean(true));
-  if (names_functions && !has_regions(node)) bring_functions_of(node);
+  if (names_functions && !has_regions(node)) copy_functions_named_by(node, output_);
   return made;
 }
 

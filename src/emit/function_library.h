@@ -14,9 +14,8 @@ namespace graphshard {
 // The functions of the output. TensorFlow's start-up grows with their nodes, so equal ones are one.
 class FunctionLibrary {
  public:
-  // `originals` has the model's own functions.
-  FunctionLibrary(Module& output, Module& originals, const Target& target)
-      : output_(output), originals_(originals), target_(target), placement_(output, target) {}
+  FunctionLibrary(Module& output, const Target& target)
+      : output_(output), target_(target), placement_(output, target) {}
 
   Module& output() const { return output_; }
 
@@ -34,17 +33,21 @@ class FunctionLibrary {
 
   // A node of the local program, without its edges and graphshard's own attrs. The model's
   // functions that it names are brought along.
-  Node* copy(const Node& node, Graph& into);
+  Node* copy(Node& node, Graph& into);
 
  private:
-  void bring_functions_of(const Node& node);
-
   Module& output_;
-  Module& originals_;
   const Target& target_;
   HostPlacement placement_;
   absl::flat_hash_map<std::string, Function*> shared_;
 };
+
+// An argument and a result with short names: loaders copy a library many times.
+Value add_input(Function& function, DataType type);
+void add_output(Function& function, Value value);
+
+// Keeps a loader from inferring the shapes in a call's function, which it would do for each call.
+void skip_shape_inference(Node& call);
 
 // A call whose function may use several devices, and which Grappler does not go over again.
 Node* partitioned_call(Builder& builder, Function& function, const std::vector<Value>& inputs);

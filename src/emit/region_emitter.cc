@@ -4,33 +4,44 @@
 #include "emit/repeats.h"
 
 namespace graphshard {
+namespace {
+
+PerDevice outputs_of(const std::vector<Node*>& calls, int index) {
+  PerDevice values(calls.size());
+  for (size_t device = 0; device < calls.size(); ++device) values[device] = {calls[device], index};
+  return values;
+}
+
+}  // namespace
+
+std::vector<Step> steps_of(Function& region) {
+  pass_device_values_into_regions(region);
+  return schedule(region);
+}
 
 RegionEmitter::RegionEmitter(Emitter& emitter, Function& region, Graph& into, std::string scope,
-                             ShardIndices& indices)
+                             ShardIndices& indices, Role role)
     : emitter_(emitter),
       target_(emitter.target_),
       region_(region),
       scope_(std::move(scope)),
       builder_(into, scope_, target_.host),
-      indices_(indices) {}
+      indices_(indices),
+      role_(role) {}
 
-void RegionEmitter::emit(const std::vector<PerDevice>& args, Role role) {
+void RegionEmitter::emit(std::vector<Step> steps, const std::vector<PerDevice>& args) {
   for (size_t i = 0; i < args.size(); ++i) values_[region_.args()[i]->output()] = args[i];
-  pass_device_values_into_regions(region_);
-  std::vector<Step> steps = schedule(region_);
-  if (!target_.is_one_site()) slice_at_source(steps, role == Role::kEntry);
+  if (!target_.is_one_site()) slice_at_source(steps, role_ == Role::kEntry);
+  SegmentReader reader(region_.body(), emitter_.segments_.forms());
   // At the top level, more calls would cost all that they save.
-  if (role == Role::kEnclosedEntry)
-    steps = cut_into_repeats(std::move(steps), target_.num_devices());
+  if (role_ == Role::kEnclosedEntry)
+    steps = cut_into_repeats(std::move(steps), reader, target_.num_devices());
   // Collective ops run in one order, which would tie together what some runs must skip.
-  const std::vector<Node*> effects = region_.control_results();
-  const auto is_optional = [](const Node* effect) { return effect->has_attr(kNeededByAttr); };
-  if (target_.uses_collectives && role != Role::kBranch &&
-      std::none_of(effects.begin(), effects.end(), is_optional))
+  if (target_.uses_collectives && role_ != Role::kBranch && !has_optional_effects(region_))
     collectives_.emplace(emitter_.num_collectives_, target_.num_devices());
   std::vector<Segment> segments;
   for (const Step& step : steps) {
-    if (step.kind == Step::Kind::kSegment) segments.emplace_back(step.nodes);
+    if (step.kind == Step::Kind::kSegment) segments.push_back(reader.read(step.nodes));
   }
   const std::vector<bool> takes_handles = emit_handles(segments);
   size_t segment = 0;
@@ -52,34 +63,37 @@ void RegionEmitter::emit(const std::vector<PerDevice>& args, Role role) {
 
 std::vector<Node*> RegionEmitter::effects_for(uint64_t results) const {
   std::vector<Node*> all;
-  absl::flat_hash_set<const Node*> seen;
+  std::vector<bool> is_listed(effects_.size());
   for (const Node* effect : region_.control_results()) {
-    const std::vector<Node*>& nodes = effects_of(*effect->controls()[0]);
-    if ((results_needing(*effect) & results) == 0 || !seen.insert(nodes[0]).second) continue;
-    all.insert(all.end(), nodes.begin(), nodes.end());
+    const size_t number = effect_numbers_.at(effect->controls()[0]);
+    if ((results_needing(*effect) & results) == 0 || is_listed[number]) continue;
+    is_listed[number] = true;
+    all.insert(all.end(), effects_[number].begin(), effects_[number].end());
   }
   return all;
 }
 
-// Grappler would copy a function for each constant that it is called with, so the constants go
-// through a call of their own.
-PerDevice RegionEmitter::shard_indices(AxisList axes) {
+// Grappler would copy a function for each constant that it is called with, so where it runs, the
+// constants go through a call of their own.
+const PerDevice& RegionEmitter::shard_indices(AxisList axes) {
+  const auto pass_on = [](Function& f) {
+    add_output(f, Builder(f.body()).op("Identity", {add_input(f, DataType::kInt64)}));
+  };
+  FunctionLibrary& library = emitter_.library_;
   PerDevice& indices = indices_[axes.key()];
-  Function& opaque = emitter_.library_.shared("opaque", "shard_index", [](Function& f) {
-    f.add_result("index", Builder(f.body()).op(
-                              "Identity", {f.add_arg("constant", DataType::kInt64)->output()}));
-  });
   for (int device = static_cast<int>(indices.size()); device < target_.num_devices(); ++device) {
     Builder b = on(device);
-    const Value index = b.integer(target_.mesh.shard_of(device, axes), DataType::kInt64);
-    indices.push_back(emitter_.library_.call(b, opaque, {index})->output());
+    Value index = b.integer(target_.mesh.shard_of(device, axes), DataType::kInt64);
+    if (role_ != Role::kEnclosedEntry)
+      index = library.call(b, library.shared("opaque", "shard_index", pass_on), {index})->output();
+    indices.push_back(index);
   }
   return indices;
 }
 
-PerDevice RegionEmitter::values_of(Value value) {
+const PerDevice& RegionEmitter::values_of(Value value) {
   if (const auto known = values_.find(value); known != values_.end()) return known->second;
-  const Node& node = *value.node;
+  Node& node = *value.node;
   if (node.is(kShardIndexOp)) return shard_indices(axes_of(node));
   PerDevice made;
   for (int device = 0; device < target_.num_devices() && node.is("VarHandleOp"); ++device) {
@@ -88,12 +102,12 @@ PerDevice RegionEmitter::values_of(Value value) {
   }
   if (made.empty())
     made.assign(target_.num_devices(), builder_.constant(node.attr("value").tensor().bytes()));
-  return values_[value] = made;
+  return values_[value] = std::move(made);
 }
 
-Value RegionEmitter::first_device_value(Value value) {
-  const auto known = values_.find(value);
-  return known != values_.end() ? known->second[0] : values_of(value)[0];
+void RegionEmitter::define_effects(std::span<Node* const> nodes, std::vector<Node*> emitted) {
+  for (const Node* node : nodes) effect_numbers_[node] = effects_.size();
+  effects_.push_back(std::move(emitted));
 }
 
 void RegionEmitter::wait_for(std::span<Node* const> earlier, Node* user) const {
@@ -105,12 +119,12 @@ void RegionEmitter::wait_for(std::span<Node* const> earlier, Node* user) const {
 // Returns which segments take their handles as arguments: those whose function must suit several
 // sets of variables. One call on each device makes all of these.
 std::vector<bool> RegionEmitter::emit_handles(const std::vector<Segment>& segments) {
-  absl::flat_hash_map<std::string_view, int> repeats;
-  for (const Segment& segment : segments) ++repeats[segment.structure];
+  absl::flat_hash_map<uint32_t, int> repeats;
+  for (const Segment& segment : segments) ++repeats[segment.form];
   std::vector<bool> takes_handles;
   std::vector<Node*> handles;
   for (const Segment& segment : segments) {
-    takes_handles.push_back(repeats[segment.structure] > 1 ||
+    takes_handles.push_back(repeats[segment.form] > 1 ||
                             !emitter_.segments_.has_even_variables(segment));
     for (Node* handle : segment.handles) {
       if (takes_handles.back() && values_.try_emplace(handle->output()).second)
@@ -119,12 +133,13 @@ std::vector<bool> RegionEmitter::emit_handles(const std::vector<Segment>& segmen
   }
   if (handles.empty()) return takes_handles;
   const std::vector<Function*> makers = emitter_.segments_.handle_makers(handles);
+  std::vector<Node*> calls;
   for (int device = 0; device < target_.num_devices(); ++device) {
     Builder b = on(device);
-    Node* call = emitter_.library_.call(b, *makers[device], {});
-    for (int i = 0; i < std::ssize(handles); ++i)
-      values_[handles[i]->output()].push_back(call->output(i));
+    calls.push_back(emitter_.library_.call(b, *makers[device], {}));
   }
+  for (int i = 0; i < std::ssize(handles); ++i)
+    values_[handles[i]->output()] = outputs_of(calls, i);
   return takes_handles;
 }
 
@@ -135,11 +150,12 @@ void RegionEmitter::emit_segment(const Segment& segment, bool takes_handles) {
   std::vector<Value> operands = segment.inputs;
   for (size_t i = 0; takes_handles && i < segment.handles.size(); ++i)
     operands.push_back(segment.handles[i]->output());
-  std::vector<std::vector<Value>> inputs(target_.num_devices());
-  for (const Value input : operands) {
-    const PerDevice values = delivered(values_of(input));
-    for (size_t device = 0; device < values.size(); ++device)
-      inputs[device].push_back(values[device]);
+  std::vector<std::vector<Value>> inputs(target_.num_devices(), operands);
+  PerDevice values;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    values = values_of(operands[i]);
+    deliver(values);
+    for (size_t device = 0; device < values.size(); ++device) inputs[device][i] = values[device];
   }
   std::vector<Node*> calls;
   for (int device = 0; device < target_.num_devices(); ++device) {
@@ -154,11 +170,13 @@ void RegionEmitter::emit_segment(const Segment& segment, bool takes_handles) {
     for (size_t device = 0; device < calls.size(); ++device)
       calls[device]->add_control(effects[device % effects.size()]);
   }
-  for (int i = 0; i < std::ssize(segment.outputs); ++i) {
-    PerDevice& values = values_[segment.outputs[i]];
-    for (Node* call : calls) values.push_back(call->output(i));
-  }
-  for (const Node* effect : segment.effects) effects_[effect] = calls;
+  define_results(segment, std::move(calls));
+}
+
+void RegionEmitter::define_results(const Segment& segment, std::vector<Node*> calls) {
+  for (int i = 0; i < std::ssize(segment.outputs); ++i)
+    values_[segment.outputs[i]] = outputs_of(calls, i);
+  define_effects(segment.effects, std::move(calls));
 }
 
 void RegionEmitter::emit_exchanges_of(const Step& step) {
@@ -190,7 +208,7 @@ void RegionEmitter::emit_once(Node& node) {
   std::vector<Value> inputs;
   std::string key(node.attr(kSharedAttr).string());
   for (const Value input : node.inputs()) {
-    inputs.push_back(first_device_value(input));
+    inputs.push_back(values_of(input)[0]);
     if (!key.empty()) key += " " + inputs.back().name();
   }
   Node* unshared = nullptr;
@@ -204,7 +222,7 @@ void RegionEmitter::emit_once(Node& node) {
   }
   for (const Value output : node.outputs())
     values_[output].assign(target_.num_devices(), made->output(output.index));
-  effects_[&node] = {made};
+  define_effects(std::array{&node}, {made});
 }
 
 }  // namespace graphshard

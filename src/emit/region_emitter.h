@@ -8,38 +8,47 @@
 
 namespace graphshard {
 
+// Readies one function of the local program for emission, and cuts it into steps.
+std::vector<Step> steps_of(Function& region);
+
 // Emits one function of the local program, for all devices, into one graph.
 class RegionEmitter {
  public:
   // The values that tell devices their places, by axes. They are made once in each graph.
   using ShardIndices = absl::flat_hash_map<uint32_t, PerDevice>;
 
-  RegionEmitter(Emitter& emitter, Function& region, Graph& into, std::string scope,
-                ShardIndices& indices);
-
   enum class Role : uint8_t { kEntry, kEnclosedEntry, kLoopBody, kBranch };
-  void emit(const std::vector<PerDevice>& args, Role role);
+
+  RegionEmitter(Emitter& emitter, Function& region, Graph& into, std::string scope,
+                ShardIndices& indices, Role role);
+
+  void emit(std::vector<Step> steps, const std::vector<PerDevice>& args);
   PerDevice result(size_t index) { return values_of(region_.results()[index]->input(0)); }
   // The emitted nodes that stand for one of the region's.
-  const std::vector<Node*>& effects_of(const Node& node) const { return effects_.at(&node); }
+  const std::vector<Node*>& effects_of(const Node& node) const {
+    return effects_[effect_numbers_.at(&node)];
+  }
   // Those of the effects that any of these results bring about.
   std::vector<Node*> effects_for(uint64_t results = ~uint64_t{0}) const;
 
  private:
   Builder on(int device) const { return builder_.on(target_.devices[device]); }
-  PerDevice values_of(Value value);
-  Value first_device_value(Value value);
-  PerDevice shard_indices(AxisList axes);
+  // Valid until the next call.
+  const PerDevice& values_of(Value value);
+  const PerDevice& shard_indices(AxisList axes);
+  void define_effects(std::span<Node* const> nodes, std::vector<Node*> emitted);
   void wait_for(std::span<Node* const> earlier, Node* user) const;
 
   std::vector<bool> emit_handles(const std::vector<Segment>& segments);
   void emit_segment(const Segment& segment, bool takes_handles);
+  // `calls` has each device's.
+  void define_results(const Segment& segment, std::vector<Node*> calls);
   void emit_exchanges_of(const Step& step);
   void emit_exchange(std::span<Node* const> nodes, Collectives* collectives);
   void emit_once(Node& node);
   // In distant_inputs.cc.
   void emit_at_source(const Segment& segment);
-  PerDevice delivered(PerDevice values);
+  void deliver(PerDevice& values);
   // In spanning_regions.cc.
   void emit_loop(Node& loop);
   void emit_choice(Node& choice);
@@ -51,8 +60,10 @@ class RegionEmitter {
   std::string scope_;
   Builder builder_;
   ShardIndices& indices_;
+  Role role_;
   absl::flat_hash_map<Value, PerDevice> values_;
-  absl::flat_hash_map<const Node*, std::vector<Node*>> effects_;
+  std::vector<std::vector<Node*>> effects_;
+  absl::flat_hash_map<const Node*, size_t> effect_numbers_;
   // By the value, and the first device that reads it on another host.
   absl::flat_hash_map<std::pair<Value, int>, Value> relays_;
   std::optional<Collectives> collectives_;

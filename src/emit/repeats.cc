@@ -3,7 +3,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "emit/segments.h"
 #include "passes/outline.h"
 
 namespace graphshard {
@@ -60,18 +59,18 @@ void append_to(Step& step, const Part& part) {
 }
 
 // Nothing if the segment is best left as it is.
-std::vector<Step> cut_segment(const Subgraph& segment, int num_devices) {
+std::vector<Step> cut_segment(const Subgraph& segment, SegmentReader& reader, int num_devices) {
   const std::vector<bool> is_common = common_work(segment);
   Step common{Step::Kind::kSegment, {}};
   Step rest = common;
   std::vector<std::vector<Part>> kinds;
-  absl::flat_hash_map<std::string, size_t> kind_numbers;
+  absl::flat_hash_map<uint32_t, size_t> kind_numbers;
   for (Part& part : separate_parts(segment, is_common)) {
     if (part.size() < kShortestRepeat || part.size() * kFewestRepeats > is_common.size()) {
       append_to(rest, part);
       continue;
     }
-    const auto [kind, is_new] = kind_numbers.try_emplace(Segment(part).structure, kinds.size());
+    const auto [kind, is_new] = kind_numbers.try_emplace(reader.read(part).form, kinds.size());
     if (is_new) kinds.emplace_back();
     kinds[kind->second].push_back(std::move(part));
   }
@@ -98,12 +97,13 @@ std::vector<Step> cut_segment(const Subgraph& segment, int num_devices) {
 
 }  // namespace
 
-std::vector<Step> cut_into_repeats(std::vector<Step> steps, int num_devices) {
+std::vector<Step> cut_into_repeats(std::vector<Step> steps, SegmentReader& reader,
+                                   int num_devices) {
   std::vector<Step> all;
   for (Step& step : steps) {
     std::vector<Step> pieces;
     if (step.kind == Step::Kind::kSegment && step.nodes.size() >= kShortestCutSegment)
-      pieces = cut_segment(Subgraph(step.nodes), num_devices);
+      pieces = cut_segment(Subgraph(step.nodes), reader, num_devices);
     if (pieces.empty()) all.push_back(std::move(step));
     std::move(pieces.begin(), pieces.end(), std::back_inserter(all));
   }

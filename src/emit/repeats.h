@@ -3,11 +3,12 @@
 #include <vector>
 
 #include "emit/schedule.h"
+#include "emit/segments.h"
 
 namespace graphshard {
 
 // An optimizer does the same for each of many variables. This cuts such a segment into what they
 // all need and several equal segments, which will share one small function.
-std::vector<Step> cut_into_repeats(std::vector<Step> steps, int num_devices);
+std::vector<Step> cut_into_repeats(std::vector<Step> steps, SegmentReader& reader, int num_devices);
 
 }  // namespace graphshard

@@ -11,23 +11,16 @@ namespace {
 
 using Kind = Step::Kind;
 
-template <typename Visit>
-void each_source(const Node& node, Visit visit) {
-  for (const Value input : node.inputs()) visit(*input.node);
-  for (const Node* control : node.controls()) visit(*control);
-}
-
 class Scheduler {
  public:
   explicit Scheduler(Function& function)
       : function_(function),
         paced_rounds_(pace_exchanges(function)),
-        slots_(function.body().id_limit()) {
+        places_(function.body().id_limit(), kNowhere) {
+    slots_.reserve(places_.size());
+    sources_.reserve(2 * places_.size());
     for (Node* node : region_order(function)) {
-      if (!is_in_a_step(*node)) continue;
-      order_.push_back(node);
-      slots_[node->id()] = {true, step_kind(*node),
-                            paced_rounds_.empty() ? 0 : paced_rounds_[node->id()]};
+      if (is_in_a_step(*node)) add(*node);
     }
   }
 
@@ -43,77 +36,85 @@ class Scheduler {
   }
 
  private:
+  static constexpr uint32_t kNowhere = UINT32_MAX;
+
+  // The walks go over these alone, which fit in a cache as the nodes do not.
   struct Slot {
-    bool is_scheduled = false;
-    Kind kind = Kind::kSegment;
-    int round = 0;
-    int latest = 0;
+    Node* node;
+    uint32_t first_source;
+    uint32_t end_of_sources;
+    Kind kind;
+    int round;
     uint64_t needed_by = 0;
   };
 
-  Slot& slot(const Node& node) { return slots_[node.id()]; }
+  void add(Node& node) {
+    const auto first_source = static_cast<uint32_t>(sources_.size());
+    const auto follow = [&](const Node& source) {
+      if (places_[source.id()] != kNowhere) sources_.push_back(places_[source.id()]);
+    };
+    for (const Value input : node.inputs()) follow(*input.node);
+    for (const Node* control : node.controls()) follow(*control);
+    places_[node.id()] = slots_.size();
+    slots_.push_back({&node, first_source, static_cast<uint32_t>(sources_.size()), step_kind(node),
+                      paced_rounds_.empty() ? 0 : paced_rounds_[node.id()]});
+  }
 
-  static int gap(const Slot& source, const Slot& user) {
-    return rounds_between(source.kind, user.kind);
+  std::span<const uint32_t> sources_of(const Slot& slot) const {
+    return {sources_.data() + slot.first_source, sources_.data() + slot.end_of_sources};
   }
 
   void place_early() {
-    for (const Node* node : order_) {
-      Slot& own = slot(*node);
-      each_source(*node, [&](const Node& source) {
-        const Slot& earlier = slot(source);
-        if (earlier.is_scheduled)
-          own.round = std::max(own.round, earlier.round + gap(earlier, own));
-      });
+    for (Slot& own : slots_) {
+      for (const uint32_t source : sources_of(own)) {
+        const Slot& earlier = slots_[source];
+        own.round = std::max(own.round, earlier.round + rounds_between(earlier.kind, own.kind));
+      }
     }
   }
 
   void delay_exchanges() {
     int last_exchange = 0;
     int last = 0;
-    for (const Node* node : order_) {
-      if (slot(*node).kind == Kind::kExchange)
-        last_exchange = std::max(last_exchange, slot(*node).round);
-      last = std::max({last, last_exchange + 1, slot(*node).round});
+    for (const Slot& own : slots_) {
+      if (own.kind == Kind::kExchange) last_exchange = std::max(last_exchange, own.round);
+      last = std::max({last, last_exchange + 1, own.round});
     }
-    for (auto at = order_.rbegin(); at != order_.rend(); ++at) {
-      Slot& own = slot(**at);
-      own.latest = own.kind == Kind::kExchange ? last_exchange : last;
-      for (const Use use : (*at)->uses()) {
-        const Slot& user = slot(*use.user);
-        if (user.is_scheduled) own.latest = std::min(own.latest, user.latest - gap(own, user));
+    std::vector<int> latest(slots_.size(), last);
+    for (size_t at = slots_.size(); at-- > 0;) {
+      Slot& own = slots_[at];
+      if (own.kind == Kind::kExchange) own.round = latest[at] = std::min(latest[at], last_exchange);
+      for (const uint32_t source : sources_of(own)) {
+        latest[source] =
+            std::min(latest[source], latest[at] - rounds_between(slots_[source].kind, own.kind));
       }
-      if (own.kind == Kind::kExchange) own.round = own.latest;
     }
   }
 
   void delay_independent_work() {
-    for (auto at = order_.rbegin(); at != order_.rend(); ++at) {
-      Slot& own = slot(**at);
-      if (own.kind != Kind::kSegment || own.round > 0) continue;
-      int first_use = INT32_MAX;
-      for (const Use use : (*at)->uses()) {
-        if (slot(*use.user).is_scheduled) first_use = std::min(first_use, slot(*use.user).round);
-      }
-      if (first_use != INT32_MAX) own.round = first_use;
+    std::vector<int> first_use(slots_.size(), INT32_MAX);
+    for (size_t at = slots_.size(); at-- > 0;) {
+      Slot& own = slots_[at];
+      if (own.kind == Kind::kSegment && own.round == 0 && first_use[at] != INT32_MAX)
+        own.round = first_use[at];
+      for (const uint32_t source : sources_of(own))
+        first_use[source] = std::min(first_use[source], own.round);
     }
   }
 
   // Where results differ in the side effects that they bring, asking for one must not bring
   // another's. So nodes share a step only if the same results need them.
   void note_who_needs_what() {
-    const std::vector<Node*> effects = function_.control_results();
-    if (std::none_of(effects.begin(), effects.end(),
-                     [](Node* e) { return e->has_attr(kNeededByAttr); }))
-      return;
-    for (const Node* effect : effects)
-      slot(*effect->controls()[0]).needed_by |= results_needing(*effect);
-    for (size_t i = 0; i < function_.results().size(); ++i) {
-      slot(*function_.results()[i]->input(0).node).needed_by |= result_bit(i);
-    }
-    for (auto at = order_.rbegin(); at != order_.rend(); ++at) {
-      each_source(**at,
-                  [&](const Node& source) { slot(source).needed_by |= slot(**at).needed_by; });
+    if (!has_optional_effects(function_)) return;
+    const auto note = [&](const Node& node, uint64_t results) {
+      if (places_[node.id()] != kNowhere) slots_[places_[node.id()]].needed_by |= results;
+    };
+    for (const Node* effect : function_.control_results())
+      note(*effect->controls()[0], results_needing(*effect));
+    for (size_t i = 0; i < function_.results().size(); ++i)
+      note(*function_.results()[i]->input(0).node, result_bit(i));
+    for (auto own = slots_.rbegin(); own != slots_.rend(); ++own) {
+      for (const uint32_t source : sources_of(*own)) slots_[source].needed_by |= own->needed_by;
     }
   }
 
@@ -121,14 +122,19 @@ class Scheduler {
     // Of two sets of results, the one that holds the other has the smaller complement.
     using Key = std::tuple<int, Kind, uint64_t, size_t, std::string_view, uint32_t>;
     std::map<Key, std::vector<Node*>> groups;
-    for (size_t i = 0; i < order_.size(); ++i) {
-      Node* node = order_[i];
-      const Slot& own = slot(*node);
+    auto group = groups.end();
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      const Slot& own = slots_[i];
       const bool exchanges = own.kind == Kind::kExchange;
       const bool is_joint = own.kind == Kind::kJoint;
-      groups[{own.round, own.kind, is_joint ? 0 : ~own.needed_by, is_joint ? i : 0,
-              exchanges ? node->op() : "", exchanges ? axes_of(*node).key() : 0}]
-          .push_back(node);
+      const Key key{own.round,
+                    own.kind,
+                    is_joint ? 0 : ~own.needed_by,
+                    is_joint ? i : 0,
+                    exchanges ? own.node->op() : "",
+                    exchanges ? axes_of(*own.node).key() : 0};
+      if (group == groups.end() || group->first != key) group = groups.try_emplace(key).first;
+      group->second.push_back(own.node);
     }
     std::vector<Step> all;
     all.reserve(groups.size());
@@ -138,8 +144,9 @@ class Scheduler {
 
   Function& function_;
   std::vector<int> paced_rounds_;
-  std::vector<Node*> order_;
-  std::vector<Slot> slots_;
+  std::vector<uint32_t> places_;  // By id.
+  std::vector<Slot> slots_;       // In the order of the region.
+  std::vector<uint32_t> sources_;
 };
 
 }  // namespace
@@ -155,6 +162,12 @@ bool spans_devices(const Node& owner) {
     return has_regions(owner) && input.type() == DataType::kResource &&
            input.node->has_attr(kOnceAttr);
   });
+}
+
+bool has_optional_effects(Function& function) {
+  const std::vector<Node*> effects = function.control_results();
+  return std::any_of(effects.begin(), effects.end(),
+                     [](const Node* effect) { return effect->has_attr(kNeededByAttr); });
 }
 
 bool is_remade(const Node& node) {

@@ -6,61 +6,55 @@
 #include <string>
 #include <vector>
 
-#include "emit/function_library.h"
 #include "spmd/local_program.h"
 
 namespace graphshard {
 
 // What each device computes between two exchanges, seen as a function.
 struct Segment {
-  explicit Segment(std::span<Node* const> members);
-
   std::span<Node* const> nodes;
-  std::vector<Value> inputs;  // Without the variables' handles.
-  std::vector<Node*> handles;
-  std::vector<Value> outputs;
-  std::vector<Node*> effects;    // Members that something outside waits for.
-  std::vector<Node*> waits_for;  // Nodes outside that members wait for.
+  std::vector<Value> inputs = {};  // Without the variables' handles.
+  std::vector<Node*> handles = {};
+  std::vector<Value> outputs = {};
+  std::vector<Node*> effects = {};    // Members that something outside waits for.
+  std::vector<Node*> waits_for = {};  // Nodes outside that members wait for.
   // Equal for segments that differ only in names and in which variables they use.
-  std::string structure;
+  uint32_t form = 0;
 };
 
-// Makes the functions of segments. Equal segments, such as a transformer's layers, share one, which
-// takes its variables as arguments. Handles are made in functions too: at the top level each node
-// costs start-up time.
-class SegmentEmitter {
+// The forms that have been seen in a program, of ops with their attrs and of segments, by number.
+using Forms = absl::flat_hash_map<std::string, uint32_t>;
+
+// Describes segments of one graph, which must not change meanwhile.
+class SegmentReader {
  public:
-  SegmentEmitter(const LocalProgram& program, const Target& target, FunctionLibrary& library)
-      : program_(program), target_(target), library_(library) {}
+  SegmentReader(const Graph& graph, Forms& forms) : forms_(forms), notes_(graph.id_limit()) {}
 
-  // Whether all devices' shards of the segment's variables have the same shapes.
-  bool has_even_variables(const Segment& segment) const;
-  // The function to call with the segment's inputs, and then its handles if it takes them.
-  Function& function_for(const Segment& segment, bool takes_handles);
-  // For each device, a function that gives these handles.
-  std::vector<Function*> handle_makers(std::span<Node* const> handles);
-
-  // The handle of one device's shard.
-  Node* make_handle(const Node& handle, int device, Graph& into);
+  // `members` come in the order in which they can run.
+  Segment read(std::span<Node* const> members);
 
  private:
-  using Copies = absl::flat_hash_map<Value, Value>;
+  struct Note {
+    uint32_t form = 0;     // 0 until it is needed.
+    uint32_t reading = 0;  // The last one that had the node as a member,
+    uint32_t place = 0;    // and where.
+  };
+  enum class Token : uint8_t { kOp, kMember, kConstant, kHandle, kInput, kControl, kLeaving };
 
-  StaticShape shard_shape(const Node& handle, int device) const;
-  bool is_even(const Node& handle) const;
-  void fill(Function& function, const Segment& segment, bool takes_handles);
-  void copy_nodes(std::span<Node* const> nodes, Graph& into, Copies& copies,
-                  absl::flat_hash_map<const Node*, Node*>& made);
-  Value copy_of(Value value, Graph& into, Copies& copies);
-  void convert_regions(const Node& owner, Node& made);
+  const Note* as_member(const Node& node) const;
+  uint32_t number_of(std::string_view form);
+  uint32_t form_of(const Node& node);
+  void spell(Token token, uint32_t number, uint32_t detail = 0);
+  void read_input(Value input, Segment& segment);
+  void read_uses(Node& member, Segment& segment);
 
-  const LocalProgram& program_;
-  const Target& target_;
-  FunctionLibrary& library_;
+  Forms& forms_;
+  std::vector<Note> notes_;  // By id.
+  uint32_t reading_ = 0;
+  // Of the segment that is being read.
+  absl::flat_hash_map<Value, uint32_t> operand_numbers_;
+  std::vector<uint64_t> spelling_;
+  std::vector<char> op_spelling_;
 };
-
-// A loop or a choice that runs within a segment cannot make handles, or learn its device's place,
-// for itself: this makes them its operands.
-void pass_device_values_into_regions(Function& function);
 
 }  // namespace graphshard

@@ -18,7 +18,8 @@ void RegionEmitter::emit_loop(Node& loop) {
   std::vector<PerDevice> args;
   std::vector<size_t> first_operand;
   for (int i = 0; i < loop.num_inputs(); ++i) {
-    PerDevice values = delivered(values_of(loop.input(i)));
+    PerDevice values = values_of(loop.input(i));
+    deliver(values);
     // The first device's word on whether to go on stands for all. A carried tensor starts out on
     // its device, so that it stays there.
     const bool is_carried =
@@ -38,8 +39,9 @@ void RegionEmitter::emit_loop(Node& loop) {
   first_operand.push_back(operands.size());
 
   ShardIndices indices;
-  RegionEmitter inner(emitter_, *regions_of(loop)[0], body.body(), "body", indices);
-  inner.emit(args, Role::kLoopBody);
+  Function& region = *regions_of(loop)[0];
+  RegionEmitter inner(emitter_, region, body.body(), "body", indices, Role::kLoopBody);
+  inner.emit(steps_of(region), args);
   for (int i = 0; i < loop.num_inputs(); ++i) {
     const PerDevice next = i < loop.num_outputs() ? inner.result(i) : args[i];
     for (size_t k = 0; k < first_operand[i + 1] - first_operand[i]; ++k)
@@ -62,7 +64,7 @@ void RegionEmitter::emit_loop(Node& loop) {
       values.push_back(made->output(static_cast<int>(k)));
     values.resize(target_.num_devices(), Value(values[0]));
   }
-  effects_[&loop] = {made};
+  define_effects(std::array{&loop}, {made});
 }
 
 // A node with a dead control input is dead, so the tensors themselves need no Switch.
@@ -88,7 +90,7 @@ void RegionEmitter::emit_choice(Node& choice) {
   const std::vector<Function*> branches = regions_of(choice);
   std::vector<PerDevice> args;
   for (const Value input : choice.inputs().subspan(1)) args.push_back(values_of(input));
-  const Value index = first_device_value(choice.input(0));
+  const Value index = values_of(choice.input(0))[0];
   Node* pick = builder_.node("_SwitchN", {index, index},
                              {{"num_outs", attr::integer(std::ssize(branches))}});
   wait_for(choice.controls(), pick);
@@ -100,8 +102,8 @@ void RegionEmitter::emit_choice(Node& choice) {
     const Value pivot = builder_.op("Identity", {pick->output(k)});
     const size_t first_id = builder_.graph().id_limit();
     RegionEmitter inner(emitter_, *branches[k], builder_.graph(),
-                        fmt::format("{}/branch{}", scope_, k), indices_);
-    inner.emit(args, Role::kBranch);
+                        fmt::format("{}/branch{}", scope_, k), indices_, Role::kBranch);
+    inner.emit(steps_of(*branches[k]), args);
     for (int r = 0; r < choice.num_outputs(); ++r) {
       const PerDevice values = inner.result(r);
       const bool stays_put = values[0].type() == DataType::kResource;
@@ -120,7 +122,7 @@ void RegionEmitter::emit_choice(Node& choice) {
           builder_.on(values[0].node->device()).op("Merge", values));
     }
   }
-  effects_[&choice] = {builder_.node("Identity", {builder_.op("Merge", ends)})};
+  define_effects(std::array{&choice}, {builder_.node("Identity", {builder_.op("Merge", ends)})});
 }
 
 }  // namespace graphshard

@@ -51,14 +51,13 @@ struct WholeOp {
   double gathered_bytes;
 };
 
-// Entries take whole inputs and give whole results, which are the first device's.
+// Entries take whole inputs and give whole results, which are the first device's. The module also
+// holds those of the model's functions that its ops name.
 struct LocalProgram {
   std::unique_ptr<Module> module;
   std::vector<Entry> entries;
   std::vector<ShardedVariable> variables;
   std::vector<WholeOp> whole_ops;
-  // Where the functions that its ops name are to be found.
-  Module* library = nullptr;
   // The ops that would have been split otherwise, had it not been given how.
   std::vector<const Node*> overruled = {};
 };

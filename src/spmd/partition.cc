@@ -69,7 +69,7 @@ Layout carried_layout(const LocalRegion& body, int index) {
 void lower_loop(LocalRegion& outer, Node& loop) {
   const Partitioning& all = outer.partitioning();
   Function& body = *regions_of(loop)[0];
-  Function* local = all.local.module->add_function("loop_body");
+  Function* local = all.local.module->add_function(body.name());
   Captures captures{{local}};
   LocalRegion inner(outer, loop, body, *local, captures);
   for (const Value output : loop.outputs()) {
@@ -101,8 +101,8 @@ void lower_choice(LocalRegion& outer, Node& choice) {
   const std::vector<Function*> branches = regions_of(choice);
   Captures captures;
   std::vector<FunctionRef> names;
-  for (size_t i = 0; i < branches.size(); ++i) {
-    captures.regions.push_back(all.local.module->add_function("branch"));
+  for (const Function* branch : branches) {
+    captures.regions.push_back(all.local.module->add_function(branch->name()));
     names.push_back({captures.regions.back()->name()});
   }
   std::vector<Layout> layouts;
@@ -206,11 +206,7 @@ LocalProgram partition(ProgramFacts& facts, const Layouts& layouts, const Mesh& 
                        const PartitionOptions& options, MadeLayouts* made) {
   const Program& program = facts.program();
   LocalProgram local{
-      options.is_trial ? program.module->scratch_sibling() : program.module->sibling(),
-      {},
-      {},
-      {},
-      program.module};
+      options.is_trial ? program.module->scratch_sibling() : program.module->sibling(), {}, {}, {}};
   register_local_ops(*local.module);
   local.variables.reserve(program.variables.size());
   for (int v = 0; v < std::ssize(program.variables); ++v) {

@@ -4,7 +4,7 @@ import collections
 
 import pytest
 import tensorflow as tf
-from sharding import assert_same, shard
+from sharding import assert_same, export, floats, shard
 
 from examples import transformer
 
@@ -12,9 +12,15 @@ v1 = tf.compat.v1
 SIZES = transformer.Sizes(layers=3, width=16, vocabulary=32, batch=6, length=4)
 
 
-def test_a_large_step_is_one_call_and_its_update_repeats_one_function(graphshard, tmp_path):
-    transformer.export(SIZES, tmp_path / "model")
-    sharded = shard(graphshard, tmp_path / "model", "data=2,model=2", *transformer.layout_flags())
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("transformer") / "model"
+    transformer.export(SIZES, path)
+    return path
+
+
+def test_a_large_step_is_one_call_and_its_update_repeats_one_function(graphshard, model, tmp_path):
+    sharded = shard(graphshard, model, "data=2,model=2", *transformer.layout_flags())
     original, loaded = sharded.assert_agrees(*(transformer.batch(SIZES, step) for step in range(3)))
     assert_same(original.save(tmp_path / "want"), loaded.save(tmp_path / "got"))
 
@@ -27,3 +33,30 @@ def test_a_large_step_is_one_call_and_its_update_repeats_one_function(graphshard
     refusal = pytest.raises(tf.errors.InvalidArgumentError, match="Cannot assign a device")
     with v1.Session(graph=tf.Graph(), config=config) as session, refusal:
         v1.saved_model.load(session, ["serve"], str(sharded.path))
+
+
+def test_an_enclosed_entry_may_ignore_an_input_and_give_one_back(graphshard, tmp_path):
+    total = tf.Variable(0.0, name="total")
+
+    def step(x, ignored, same):
+        for _ in range(600):
+            x = tf.sin(x)
+        return total.assign_add(tf.reduce_sum(x)), same, same, tf.constant(7)
+
+    inputs = {"x": floats(8, 3), "ignored": floats(8), "same": floats()}
+    sharded = shard(graphshard, export(tmp_path / "model", step, inputs, [total]), "8")
+    _, loaded = sharded.assert_agrees(inputs, inputs)
+    functions = {f.signature.name: f for f in loaded.meta.graph_def.library.function}
+    assert len(functions["graphshard_entry"].signature.input_arg) == 2
+
+
+def test_the_local_programs_saver_does_not_grow_with_the_mesh(graphshard, model, tmp_path):
+    sizes = []
+    for shards in (2, 64):
+        dumps = tmp_path / str(shards)
+        flags = ["--dump-dir", dumps, "--layout", "l*_w1=_,model"]
+        graphshard("shard", model, "-o", f"{dumps}-out", "--mesh", f"model={shards}", *flags)
+        (local,) = dumps.glob("*-partition-after.gs")
+        lines = local.read_text().splitlines()
+        sizes.append(sum(len(line) for line in lines if "dtype=string" in line))
+    assert 0 < sizes[1] < 1.02 * sizes[0]

@@ -1,0 +1,190 @@
+#include "emit/segment_emitter.h"
+
+#include <map>
+
+#include "emit/schedule.h"
+#include "passes/merge_variables.h"
+#include "support/error.h"
+
+namespace graphshard {
+namespace {
+
+void pass_device_values(Node& owner) {
+  const std::vector<Function*> regions = regions_of(owner);
+  std::vector<DataType> invariants = owner.attr("Tin").types();
+  for (Function* region : regions) {
+    for (Node* node : region->body().nodes()) {
+      if (has_regions(*node)) pass_device_values(*node);
+    }
+    for (Node* node : region->body().nodes()) {
+      if (!is_remade(*node) || node->is("Const")) continue;
+      owner.add_input(owner.graph().add_copy(*node, node->name())->output());
+      invariants.push_back(node->output().type());
+      for (Function* each : regions) each->add_arg("outer", invariants.back());
+      region->body().replace_all_uses(node, region->args().back());
+      region->body().remove(node);
+    }
+  }
+  owner.set_attr("Tin", attr::types(invariants));
+}
+
+// A function's control results are spelt out four times, so many go through one node.
+void add_effects(Function& function, std::vector<Node*> effects) {
+  constexpr size_t kMostListed = 8;
+  if (effects.size() > kMostListed) effects = {Builder(function.body()).after(effects)};
+  for (Node* effect : effects) function.add_control_result(effect);
+}
+
+}  // namespace
+
+EncodedAttr SegmentEmitter::shard_shape(const Node& handle, int device) const {
+  const auto& [variable, layout] = program_.variables[handle.attr(kVariableAttr).integer()];
+  if (layout.is_whole() || !variable.shape.dims) return attr::shape(variable.shape);
+  return attr::shape(
+      StaticShape::of(shard_box(*variable.shape.dims, layout, target_.mesh, device).size));
+}
+
+// Null for a handle of no variable of the model.
+const SegmentEmitter::FirstShard* SegmentEmitter::first_shard(const Node& handle) {
+  if (!handle.has_attr(kVariableAttr)) return nullptr;
+  FirstShard& first = first_shards_[handle.attr(kVariableAttr).integer()];
+  if (first.shape.bytes.empty()) {
+    first.shape = shard_shape(handle, 0);
+    // The first shard is the longest, and the last the shortest.
+    first.is_like_all = first.shape.bytes == shard_shape(handle, target_.num_devices() - 1).bytes;
+  }
+  return &first;
+}
+
+bool SegmentEmitter::is_even(const Node& handle) {
+  const FirstShard* first = first_shard(handle);
+  return first == nullptr || first->is_like_all;
+}
+
+bool SegmentEmitter::has_even_variables(const Segment& segment) {
+  return std::all_of(segment.handles.begin(), segment.handles.end(),
+                     [&](const Node* handle) { return is_even(*handle); });
+}
+
+Node* SegmentEmitter::make_handle(Node& handle, int device, Graph& into) {
+  Node* made = library_.copy(handle, into);
+  if (const FirstShard* first = first_shard(handle))
+    made->set_attr("shape", first->is_like_all ? first->shape : shard_shape(handle, device));
+  made->remove_attr("allowed_devices");
+  made->remove_attr("debug_name");
+  return made;
+}
+
+// What is neither a member nor an operand is a small constant.
+Value SegmentEmitter::copy_of(Value value, Graph& into, Copies& copies) {
+  if (const auto member = copies.members.find(value.node); member != copies.members.end())
+    return member->second->output(value.index);
+  if (const auto operand = copies.operands.find(value); operand != copies.operands.end())
+    return operand->second;
+  expect(value.node->is("Const"), "a segment's operands to be known");
+  Value& same = copies.constants[value.node->attr("value").bytes()];
+  if (!same) same = library_.copy(*value.node, into)->output();
+  return same;
+}
+
+void SegmentEmitter::copy_nodes(std::span<Node* const> nodes, Graph& into, Copies& copies) {
+  copies.members.reserve(nodes.size());
+  for (Node* node : nodes) {
+    Node* copy = copies.members[node] = library_.copy(*node, into);
+    for (const Value input : node->inputs()) copy->add_input(copy_of(input, into, copies));
+    for (const Node* control : node->controls()) {
+      if (const auto earlier = copies.members.find(control); earlier != copies.members.end())
+        copy->add_control(earlier->second);
+    }
+    if (has_regions(*node)) convert_regions(*node, *copy);
+  }
+}
+
+// Each device runs the loop or the choice by itself.
+void SegmentEmitter::convert_regions(const Node& owner, Node& made) {
+  std::vector<FunctionRef> converted;
+  for (Function* region : regions_of(owner)) {
+    Function& function = library_.add(region->name(), [&](Function& f) {
+      Copies copies;
+      for (Node* arg : region->args())
+        copies.operands[arg->output()] = f.add_arg(arg->name(), arg->output().type())->output();
+      std::vector<Node*> nodes = region_order(*region);
+      std::erase_if(nodes, [](const Node* node) { return !is_in_a_step(*node); });
+      copy_nodes(nodes, f.body(), copies);
+      for (const Node* result : region->results())
+        f.add_result("result", copy_of(result->input(0), f.body(), copies));
+      for (size_t i = num_carried(owner); owner.is(kLoopOp) && i < f.args().size(); ++i) {
+        f.add_result("invariant", f.args()[i]->output());
+      }
+      for (const Node* effect : region->control_results())
+        f.add_control_result(copies.members.at(effect->controls()[0]));
+    });
+    function.remove_attr("_noinline");
+    converted.push_back({function.name()});
+  }
+  made.set_attr("_lower_using_switch_merge", attr::boolean(true));
+  if (!owner.is(kLoopOp)) return made.set_attr("branches", attr::functions(converted));
+  made.set_op("While");
+  made.remove_attr("Tin");
+  made.set_attr("body", attr::function(converted[0]));
+  made.set_attr("cond", attr::function({library_.first_argument(types_of(made.inputs())).name()}));
+  let_shapes_change(made);
+  infer_attrs_from_inputs(made);
+}
+
+void SegmentEmitter::fill(Function& function, const Segment& segment, bool takes_handles) {
+  Graph& body = function.body();
+  Copies copies;
+  copies.operands.reserve(segment.inputs.size() + segment.handles.size());
+  for (const Value input : segment.inputs)
+    copies.operands[input] = add_input(function, input.type());
+  for (Node* handle : segment.handles) {
+    copies.operands[handle->output()] = takes_handles ? add_input(function, DataType::kResource)
+                                                      : make_handle(*handle, 0, body)->output();
+  }
+  copy_nodes(segment.nodes, body, copies);
+  for (const Value output : segment.outputs) add_output(function, copy_of(output, body, copies));
+  std::vector<Node*> effects;
+  effects.reserve(segment.effects.size());
+  for (const Node* effect : segment.effects) effects.push_back(copies.members.at(effect));
+  add_effects(function, std::move(effects));
+  // One node for many reads saves their dispatch. XLA has no kernel for it.
+  if (!target_.uses_xla) merge_variable_reads(body);
+}
+
+Function& SegmentEmitter::function_for(const Segment& segment, bool takes_handles) {
+  const auto fill_in = [&](Function& function) { fill(function, segment, takes_handles); };
+  if (!takes_handles && !segment.handles.empty()) return library_.add("segment", fill_in);
+  Function*& function = functions_[segment.form];
+  if (function == nullptr) function = &library_.add("segment", fill_in);
+  return *function;
+}
+
+std::vector<Function*> SegmentEmitter::handle_makers(std::span<Node* const> handles) {
+  std::vector<const Node*> uneven(handles.begin(), handles.end());
+  std::erase_if(uneven, [&](const Node* handle) { return is_even(*handle); });
+  // Devices whose shards have the same shapes can call the same function.
+  std::map<std::string, Function*> by_shapes;
+  std::vector<Function*> makers;
+  for (int device = 0; device < target_.num_devices(); ++device) {
+    std::string shapes;
+    for (const Node* handle : uneven) shapes += shard_shape(*handle, device).bytes;
+    Function*& maker = by_shapes[shapes];
+    if (maker == nullptr) {
+      maker = &library_.add("variables", [&](Function& f) {
+        for (Node* handle : handles)
+          add_output(f, make_handle(*handle, device, f.body())->output());
+      });
+    }
+    makers.push_back(maker);
+  }
+  return makers;
+}
+
+void pass_device_values_into_regions(Function& function) {
+  for (Node* node : function.body().nodes()) {
+    if (has_regions(*node) && !spans_devices(*node)) pass_device_values(*node);
+  }
+}
+
+}  // namespace graphshard
