@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fuzz import seeds
@@ -33,20 +34,24 @@ def cpu_seconds(process):
     return sum(map(int, times)) / os.sysconf("SC_CLK_TCK")
 
 
-def fuzz(target, seconds, flags):
+def fuzz(corpus, seconds, seed):
     """Returns whether it found no fault. libFuzzer's own limit counts wall time."""
-    command = [FUZZER, seeded_corpus(target), f"-max_len={LONGEST_INPUTS[target]}", "-timeout=30"]
-    command += [
-        "-malloc_limit_mb=512",
-        "-print_final_stats=1",
-        f"-artifact_prefix={WORK}/{target}-",
-    ]
-    command.append("-entropic=0")  # With this much code, its bookkeeping takes half the time.
+    target = corpus.name
+    flags = {
+        "seed": seed,
+        "max_len": LONGEST_INPUTS[target],
+        "timeout": 60,
+        "malloc_limit_mb": 512,
+        "entropic": 0,  # With this much code, its bookkeeping takes half the time.
+        "print_final_stats": 1,
+        "artifact_prefix": f"{corpus}-",
+    }
+    command = [FUZZER, corpus, *(f"-{name}={value}" for name, value in flags.items())]
     environment = os.environ | {"GRAPHSHARD_FUZZ": target, "UBSAN_OPTIONS": "print_stacktrace=1"}
     log = WORK / f"{target}.log"
     with (
         log.open("w") as file,
-        subprocess.Popen([*command, *flags], stderr=file, env=environment) as process,
+        subprocess.Popen(command, stderr=file, env=environment) as process,
     ):
         used = 0.0
         while process.poll() is None:
@@ -71,10 +76,9 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.targets) - LONGEST_INPUTS.keys():
         parser.error(f"there is no target {min(unknown)}")
-    passed = [
-        fuzz(target, arguments.seconds, [f"-seed={arguments.seed}"])
-        for target in arguments.targets or LONGEST_INPUTS
-    ]
+    corpora = [seeded_corpus(target) for target in arguments.targets or LONGEST_INPUTS]
+    with ThreadPoolExecutor(2) as pool:
+        passed = list(pool.map(lambda c: fuzz(c, arguments.seconds, arguments.seed), corpora))
     sys.exit(not all(passed))
 
 

@@ -10,6 +10,7 @@
 #include "ir/graph_def.h"
 #include "ir/text_form.h"
 #include "ir/verifier.h"
+#include "support/wire.h"
 
 namespace graphshard {
 namespace {
@@ -87,10 +88,10 @@ void check_module(Module& module) {
 }
 
 void check_meta_graph(const Model& model) {
-  std::string written;
-  if (!accepts([&] { written = write_meta_graph(model, model.tags); })) return;
+  WireWriter written;
+  if (!accepts([&] { write_meta_graph(model, model.tags, written); })) return;
   Model again{.module = std::make_unique<Module>()};
-  read_meta_graph(written, again);
+  read_meta_graph(written.view(), again);
   require(again.tags == model.tags && again.object_graph == model.object_graph &&
               again.assets.size() == model.assets.size() &&
               again.saver.has_value() == model.saver.has_value(),
