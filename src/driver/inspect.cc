@@ -110,7 +110,7 @@ void inspect_loops(const Graph& graph, Inspection& found) {
 void inspect_tpu_clusters(const Graph& graph, Inspection& found) {
   std::map<std::string_view, Inspection::TpuCluster> clusters;
   for (const Node* node : graph.nodes()) {
-    std::string_view name = node->attr(kClusterMark).string();
+    std::string_view name = cluster_of(*node);
     if (name.empty()) name = node->attr("_replication_info").string();
     if (name.empty()) continue;
     Inspection::TpuCluster& cluster = clusters[name];

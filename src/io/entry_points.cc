@@ -51,6 +51,20 @@ Endpoint endpoint_for(const Graph& graph, std::string_view given, bool is_target
   return {key, {value.name()}, without_ref(value.type()), stated_shape(value)};
 }
 
+void add_signature_for_tensors(Model& model, const std::vector<std::string>& feeds,
+                               const std::vector<std::string>& fetches,
+                               const std::vector<std::string>& targets) {
+  const Graph& graph = model.module->graph();
+  std::vector<Endpoint> inputs;
+  std::vector<Endpoint> outputs;
+  inputs.reserve(feeds.size());
+  outputs.reserve(fetches.size() + targets.size());
+  for (const std::string& feed : feeds) inputs.push_back(endpoint_for(graph, feed, false));
+  for (const std::string& fetch : fetches) outputs.push_back(endpoint_for(graph, fetch, false));
+  for (const std::string& target : targets) outputs.push_back(endpoint_for(graph, target, true));
+  set_default_signature(model, std::move(inputs), std::move(outputs));
+}
+
 }  // namespace
 
 void set_default_signature(Model& model, std::vector<Endpoint> inputs,
@@ -65,20 +79,6 @@ void set_default_signature(Model& model, std::vector<Endpoint> inputs,
   });
   signatures.insert(place, {std::string(kDefaultSignature), std::move(inputs), std::move(outputs),
                             WireWriter().bytes(kMethodName, "tensorflow/serving/predict").take()});
-}
-
-void add_signature_for_tensors(Model& model, const std::vector<std::string>& feeds,
-                               const std::vector<std::string>& fetches,
-                               const std::vector<std::string>& targets) {
-  const Graph& graph = model.module->graph();
-  std::vector<Endpoint> inputs;
-  std::vector<Endpoint> outputs;
-  inputs.reserve(feeds.size());
-  outputs.reserve(fetches.size() + targets.size());
-  for (const std::string& feed : feeds) inputs.push_back(endpoint_for(graph, feed, false));
-  for (const std::string& fetch : fetches) outputs.push_back(endpoint_for(graph, fetch, false));
-  for (const std::string& target : targets) outputs.push_back(endpoint_for(graph, target, true));
-  set_default_signature(model, std::move(inputs), std::move(outputs));
 }
 
 bool add_default_signature(Model& model, const std::vector<std::string>& feeds,

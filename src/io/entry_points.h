@@ -17,11 +17,7 @@ void set_default_signature(Model& model, std::vector<Endpoint> inputs,
 
 // From --feed and --fetch ("[KEY=]TENSOR"; the key defaults to the tensor's name without ":0") and
 // --target (an output that is an op's bare name). The graph does not change.
-void add_signature_for_tensors(Model& model, const std::vector<std::string>& feeds,
-                               const std::vector<std::string>& fetches,
-                               const std::vector<std::string>& targets);
-
-// Does that, or the same from --function, and returns whether either was asked for.
+// Or from --function. Returns whether either was asked for.
 bool add_default_signature(Model& model, const std::vector<std::string>& feeds,
                            const std::vector<std::string>& fetches,
                            const std::vector<std::string>& targets, std::string_view function);

@@ -33,12 +33,14 @@ void each_item(AttrValue value, uint32_t wanted, Visit visit) {
   }
 }
 
+std::vector<int64_t> value_integers(AttrValue value, Kind kind) {
+  return repeated_integers(bytes_field(value.bytes(), field(Kind::kList)), field(kind));
+}
+
 template <typename T>
 std::vector<T> integer_items(AttrValue value, Kind kind) {
   std::vector<T> items;
-  each_item(value, field(kind), [&](WireReader& in) {
-    in.each_integer([&](int64_t item) { items.push_back(static_cast<T>(item)); });
-  });
+  for (const int64_t item : value_integers(value, kind)) items.push_back(static_cast<T>(item));
   return items;
 }
 
@@ -125,9 +127,7 @@ std::vector<std::string_view> AttrValue::strings() const {
   return items;
 }
 
-std::vector<int64_t> AttrValue::integers() const {
-  return integer_items<int64_t>(*this, Kind::kInteger);
-}
+std::vector<int64_t> AttrValue::integers() const { return value_integers(*this, Kind::kInteger); }
 
 std::vector<float> AttrValue::reals() const {
   std::vector<float> items;

@@ -20,7 +20,11 @@ class EdgeList {
   uint32_t& slot(size_t i) const { return reinterpret_cast<uint32_t*>(sources_ + capacity_)[i]; }
 
   void push_back(Arena& arena, Source source, uint32_t place) {
-    if (size_ == capacity_) grow(arena);
+    if (capacity_ == 0) {
+      allocate(arena, 2);
+    } else if (size_ == capacity_) {
+      grow(arena);
+    }
     sources_[size_] = source;
     slot(size_++) = place;
   }
@@ -28,13 +32,15 @@ class EdgeList {
   void clear() { size_ = 0; }
 
  private:
-  void grow(Arena& arena) {
-    const EdgeList old = *this;
-    capacity_ = size_ == 0 ? 2 : 2 * size_;
+  void allocate(Arena& arena, uint32_t capacity) {
     // NOLINTNEXTLINE(bugprone-sizeof-expression): a source may well be a pointer.
-    const size_t bytes = capacity_ * (sizeof(Source) + sizeof(uint32_t));
+    const size_t bytes = capacity * (sizeof(Source) + sizeof(uint32_t));
     sources_ = reinterpret_cast<Source*>(arena.allocate<char>(bytes));
-    if (size_ == 0) return;
+    capacity_ = capacity;
+  }
+  [[gnu::noinline]] void grow(Arena& arena) {
+    const EdgeList old = *this;
+    allocate(arena, 2 * size_);
     std::uninitialized_copy_n(old.sources_, size_, sources_);
     std::uninitialized_copy_n(&old.slot(0), size_, &slot(0));
   }

@@ -15,7 +15,9 @@ class WireLoader {
   explicit WireLoader(Graph& graph) : graph_(graph), module_(graph.module()) {}
 
   void read_top_level(std::string_view graph_def) {
-    reserve_nodes(graph_def, 1);
+    size_t count = 0;
+    for (WireReader in(graph_def); in.next();) count += in.field() == 1 ? 1 : 0;
+    graph_.reserve(count);
     for (WireReader in(graph_def); in.next();) {
       if (in.field() == 1) {
         add_node(in.bytes());
@@ -51,12 +53,6 @@ class WireLoader {
     std::string_view input;
   };
 
-  void reserve_nodes(std::string_view message, uint32_t field) {
-    size_t count = 0;
-    for (WireReader in(message); in.next();) count += in.field() == field ? 1 : 0;
-    graph_.reserve(count);
-  }
-
   void read_library(std::string_view library) {
     module_.has_library = true;
     for (WireReader in(library); in.next();) {
@@ -65,7 +61,7 @@ class WireLoader {
         continue;
       }
       const std::string_view bytes = in.bytes();
-      const std::string_view name = bytes_field(bytes_field(bytes, 1), 1);
+      const std::string_view name = first_bytes_field(first_bytes_field(bytes, 1), 1);
       const Function* twin = module_.find_function(name);
       if (twin != nullptr && twin->source_bytes().size() != bytes.size()) {
         fail("two different functions are named '{}'", name);
@@ -76,8 +72,10 @@ class WireLoader {
 
   void read_function(Function& function) {
     const std::string_view bytes = function.source_bytes_;
-    const std::string_view signature = bytes_field(bytes, 1);
-    reserve_nodes(bytes, 3);
+    const std::string_view signature = first_bytes_field(bytes, 1);
+    constexpr size_t kTypicalNode = 128;
+    constexpr size_t kMostGuessed = 1 << 15;
+    graph_.reserve(std::min(bytes.size() / kTypicalNode, kMostGuessed));
     for (WireReader in(signature); in.next();) {
       if (in.field() != 2) continue;
       Node* arg = graph_.add_unnamed(module_.operations().without_attrs("_Arg"));
@@ -98,7 +96,12 @@ class WireLoader {
     }
     connect();
     read_results(function, signature, results);
-    std::sort(control_results.begin(), control_results.end());  // A map has no order of its own.
+    // A map has no order of its own, though TensorFlow mostly writes it in one.
+    if (std::is_sorted(control_results.rbegin(), control_results.rend())) {
+      std::reverse(control_results.begin(), control_results.end());
+    } else if (!std::is_sorted(control_results.begin(), control_results.end())) {
+      std::sort(control_results.begin(), control_results.end());
+    }
     for (const auto& [name, effect] : control_results) {
       Node* result = function.add_sink(name, true);
       result->link_control(source_named(*result, effect));
@@ -155,6 +158,7 @@ class WireLoader {
       if (in.field() == 4) device = in.bytes();
       has_other_fields |= in.field() > 5;
       if (in.field() != 5) continue;
+      in.bytes();
       const std::string_view attr = in.whole_field();
       attrs = {attrs.empty() ? attr.begin() : attrs.begin(), attr.end()};
     }

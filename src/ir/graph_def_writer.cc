@@ -96,7 +96,7 @@ void write_function(Function& function, WireWriter& out) {
       returns.entry(6, name, effect->name());
     }
   }
-  copy_fields_except(bytes_field(function.source_bytes(), 1), {1, 2, 3, 17, 20}, signature);
+  copy_fields_except(first_bytes_field(function.source_bytes(), 1), {1, 2, 3, 17, 20}, signature);
 
   out.bytes(1, signature.view());
   for (const Node* node : function.body().nodes()) {

@@ -154,7 +154,7 @@ void Function::set_stateful(bool stateful) {
 
 const OpSignature& Function::signature() {
   if (!signature_) {
-    signature_ = OpSignature::decode(bytes_field(source_bytes_, kSignatureField));
+    signature_ = OpSignature::decode(first_bytes_field(source_bytes_, kSignatureField));
     signature_->name = name_;
   }
   if (signature_is_stale_) {

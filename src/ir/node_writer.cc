@@ -1,6 +1,7 @@
 #include "ir/node_writer.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "ir/diagnostics.h"
 #include "ir/module.h"
@@ -32,6 +33,11 @@ class Cursor {
     at_ += text.copy(at_, text.size());
     return *this;
   }
+  template <typename Part>
+  Cursor& part(const Part& written) {
+    at_ = written.write(at_);
+    return *this;
+  }
   Cursor& bytes(uint8_t field, std::string_view text) { return head(field, text.size()).raw(text); }
 
  private:
@@ -58,10 +64,10 @@ void NodeWriter::write(const Node& node, uint32_t field, WireWriter& out) {
   if (node.may_have_other_fields())
     copy_fields_except(node.source_bytes(), {kName, kOp, kInput, kDevice, kAttr}, others);
   size_t size = delimited_size(node.name().size()) + delimited_size(node.op().size());
-  input_endings_.clear();
+  endings_.clear();
   for (const Value input : node.inputs()) {
-    input_endings_.push_back(ending(node, input));
-    size += delimited_size(input.node->name().size() + input_endings_.back().size());
+    endings_.push_back(ending(node, input));
+    size += delimited_size(input.node->name().size() + endings_.back().size());
   }
   for (const Node* control : node.controls()) size += delimited_size(1 + control->name().size());
   if (!node.device().empty()) size += delimited_size(node.device().size());
@@ -69,9 +75,9 @@ void NodeWriter::write(const Node& node, uint32_t field, WireWriter& out) {
 
   Cursor at(out.blank(field, size + others.view().size()));
   at.bytes(kName, node.name()).bytes(kOp, node.op());
-  for (size_t i = 0; i < input_endings_.size(); ++i) {
+  for (size_t i = 0; i < endings_.size(); ++i) {
     const std::string_view source = node.inputs()[i].node->name();
-    at.head(kInput, source.size() + input_endings_[i].size()).raw(source).raw(input_endings_[i]);
+    at.head(kInput, source.size() + endings_[i].size()).raw(source).part(endings_[i]);
   }
   for (const Node* control : node.controls())
     at.head(kInput, 1 + control->name().size()).raw("^").raw(control->name());
@@ -82,56 +88,60 @@ void NodeWriter::write(const Node& node, uint32_t field, WireWriter& out) {
 }
 
 std::string NodeWriter::spelling(const Node& user, Value value) {
-  return std::string(value.node->name()).append(ending(user, value));
+  const Ending end = ending(user, value);
+  std::string text = std::string(value.node->name()).append(end.size(), ' ');
+  end.write(&text[value.node->name().size()]);
+  return text;
 }
 
-std::string_view NodeWriter::ending(const Node& user, Value value) {
+NodeWriter::Ending NodeWriter::Ending::of(std::string_view output, int number) {
+  Ending ending{output};
+  char* const first = ending.digits.data();
+  ending.num_digits =
+      static_cast<uint8_t>(std::to_chars(first, first + ending.digits.size(), number).ptr - first);
+  return ending;
+}
+
+char* NodeWriter::Ending::write(char* at) const {
+  if (!output.empty()) *at++ = ':';
+  for (const char c : output) *at++ = c;
+  if (num_digits != 0) *at++ = ':';
+  for (uint8_t i = 0; i < num_digits; ++i) *at++ = digits[i];
+  return at;
+}
+
+NodeWriter::Ending NodeWriter::ending(const Node& user, Value value) {
   const Node& source = *value.node;
   if (source.is_removed()) fail_at(user, "internal error: its input '{}' is gone", source.name());
   if (in_function_ ? source.is("_Arg") : value.index == 0) return {};
-  // With one output of the signature, attrs make no difference.
-  const OpSignature* op = in_function_ ? source.signature() : nullptr;
-  const bool needs_attrs =
-      in_function_ && (op == nullptr || (op->outputs.size() > 1 && !has_many_single_outputs(*op)));
-  const void* kind = needs_attrs ? static_cast<const void*>(&source) : op;
-  const auto known = endings_.find({kind, value.index});
-  if (known != endings_.end()) return known->second;
-  const std::string_view spelt = texts_.copy(spell_ending(value));
-  return endings_[{kind, value.index}] = spelt;
-}
-
-std::string NodeWriter::spell_ending(Value value) {
-  const Node& source = *value.node;
-  const auto spell = [](std::string_view output, int index) {
-    return std::string(":").append(output).append(":").append(std::to_string(index));
-  };
-  if (!in_function_) return ":" + std::to_string(value.index);
-  const OpSignature* op = source.signature();
+  if (!in_function_) return Ending::of({}, value.index);
+  const auto [op, has_only_single_outputs] =
+      source.may_name_functions() ? callee_of(source) : Callee{source.signature(), false};
   if (op == nullptr) {
     const std::string_view seen =
         source.module().spelling_of_unknown_output(source.op(), value.index);
     if (seen.empty()) fail_at(source, "the op's signature is needed, but it is unknown");
-    return std::string(":").append(seen);
+    return {seen};
   }
   int index = value.index;
-  if (has_many_single_outputs(*op) && index < std::ssize(op->outputs))
-    return spell(op->outputs[index].name, 0);
+  if (has_only_single_outputs && index < std::ssize(op->outputs))
+    return Ending::of(op->outputs[index].name, 0);
   for (const ArgSignature& arg : op->outputs) {
     if (&arg == &op->outputs.back() || index < source.arg_length(arg))
-      return spell(arg.name, index);
+      return Ending::of(arg.name, index);
     index -= source.arg_length(arg);
   }
   fail_at(source, "output {} is used, but there is none", value.index);
 }
 
-// A function may have thousands, and counting up to each would be quadratic.
-bool NodeWriter::has_many_single_outputs(const OpSignature& op) {
-  constexpr size_t kMany = 8;
-  if (op.outputs.size() < kMany) return false;
-  const auto [entry, is_new] = are_all_single_.try_emplace(&op);
+// A function may have thousands of outputs, and counting up to each would be quadratic.
+NodeWriter::Callee NodeWriter::callee_of(const Node& source) {
+  const auto [entry, is_new] = callees_.try_emplace(source.op().data());
   if (is_new) {
-    entry->second = std::none_of(op.outputs.begin(), op.outputs.end(),
-                                 [](const ArgSignature& arg) { return arg.is_list(); });
+    const OpSignature* op = source.signature();
+    const auto is_list = [](const ArgSignature& arg) { return arg.is_list(); };
+    entry->second = {
+        op, op != nullptr && std::none_of(op->outputs.begin(), op->outputs.end(), is_list)};
   }
   return entry->second;
 }

@@ -2,6 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <array>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,17 +22,29 @@ class NodeWriter {
   std::string spelling(const Node& user, Value value);
 
  private:
-  // What follows the source's name.
-  std::string_view ending(const Node& user, Value value);
-  std::string spell_ending(Value value);
-  bool has_many_single_outputs(const OpSignature& op);
+  // What follows the source's name: ":output:1", either part of that, or nothing.
+  struct Ending {
+    std::string_view output = {};
+    std::array<char, 11> digits = {};
+    uint8_t num_digits = 0;
+
+    static Ending of(std::string_view output, int number);
+    size_t size() const {
+      return (output.empty() ? 0 : 1 + output.size()) + (num_digits == 0 ? 0 : 1 + num_digits);
+    }
+    char* write(char* at) const;
+  };
+  struct Callee {
+    const OpSignature* signature;
+    bool has_only_single_outputs;
+  };
+
+  Ending ending(const Node& user, Value value);
+  Callee callee_of(const Node& source);
 
   bool in_function_;
-  Arena texts_;
-  // By the source's signature, or else the source, and the output's number.
-  absl::flat_hash_map<std::pair<const void*, int>, std::string_view> endings_;
-  absl::flat_hash_map<const OpSignature*, bool> are_all_single_;
-  std::vector<std::string_view> input_endings_;
+  absl::flat_hash_map<const char*, Callee> callees_;  // By the address of a call's op.
+  std::vector<Ending> endings_;
 };
 
 void copy_fields_except(std::string_view message, std::initializer_list<uint32_t> rewritten,

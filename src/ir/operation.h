@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string_view>
 
 #include "ir/attr.h"
@@ -8,6 +7,8 @@
 #include "support/arena.h"
 
 namespace graphshard {
+
+struct OperationRecipe;
 
 // An op with its attrs. A model has far fewer of these than nodes, so nodes that are alike share
 // one, and what follows from it is worked out once. Only `Node` and `OperationTable` change one.
@@ -36,6 +37,8 @@ struct Operation {
   bool may_name_functions = false;
   ArenaVector<Attr> attrs;
   Arena* arena;
+  // The last change that was asked of a shared one. The next node tends to ask the same.
+  const OperationRecipe* last_change = nullptr;
 };
 
 }  // namespace graphshard

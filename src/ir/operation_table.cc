@@ -22,14 +22,27 @@ Operation* OperationTable::make(std::string_view op) {
       Operation(arena, signature != nullptr ? signature->name : arena.copy(op), signature));
 }
 
-Operation* OperationTable::find(const Recipe& recipe) const {
-  const auto found = shared_.find(recipe);
-  return found == shared_.end() ? nullptr : found->second;
+const OperationRecipe* OperationTable::find(OperationRecipe& recipe) const {
+  const auto seed = reinterpret_cast<uintptr_t>(recipe.changed);
+  recipe.hash = static_cast<uint32_t>(hash_bytes(recipe.bytes, hash_bytes(recipe.name, seed)));
+  const auto found = recipes_.find(&recipe);
+  return found == recipes_.end() ? nullptr : *found;
 }
 
-Operation* OperationTable::share(const Recipe& recipe, Operation* made) {
+Operation* OperationTable::find_change(Operation& operation, OperationRecipe& recipe) {
+  if (operation.last_change != nullptr && *operation.last_change == recipe)
+    return operation.last_change->made;
+  const OperationRecipe* known = find(recipe);
+  if (known == nullptr) return nullptr;
+  // A scratch module's recipes die before the operations that it borrows.
+  if (operation.arena == &module_.arena()) operation.last_change = known;
+  return known->made;
+}
+
+Operation* OperationTable::share(OperationRecipe recipe, Operation* made) {
   made->is_shared = true;
-  shared_.emplace(recipe, made);
+  recipe.made = made;
+  recipes_.insert(module_.arena().make(recipe));
   return made;
 }
 
@@ -40,7 +53,8 @@ std::string_view OperationTable::kept_key(std::string_view key) {
 
 Operation* OperationTable::read(std::string_view op, std::string_view attr_fields) {
   const bool is_short = attr_fields.size() <= kLongestSharedAttrs;
-  if (Operation* known = is_short ? find({nullptr, op, attr_fields}) : nullptr) return known;
+  OperationRecipe recipe{nullptr, op, attr_fields};
+  if (const OperationRecipe* known = is_short ? find(recipe) : nullptr) return known->made;
   Operation* made = make(op);
   size_t count = 0;
   for (WireReader in(attr_fields); in.next();) ++count;
@@ -50,8 +64,8 @@ Operation* OperationTable::read(std::string_view op, std::string_view attr_field
     const Attr attr = decode_attr_entry(in.bytes());
     made->set_attr(attr.key, attr.value);  // As in any protobuf map, the last for a key wins.
   }
-  return is_short && made->signature != nullptr ? share({nullptr, made->op, attr_fields}, made)
-                                                : made;
+  recipe.name = made->op;
+  return is_short && made->signature != nullptr ? share(recipe, made) : made;
 }
 
 Operation* OperationTable::with_op(Operation& operation, std::string_view op) {
@@ -66,21 +80,23 @@ Operation* OperationTable::with_attr(Operation& operation, std::string_view key,
                                      bool copies_value) {
   const bool stays_shared = operation.is_shared && value.bytes().size() <= kLongestSharedValue &&
                             operation.attrs.size() < kMostSharedAttrs;
-  if (Operation* known = stays_shared ? find({&operation, key, value.bytes()}) : nullptr)
-    return known;
-  key = kept_key(key);
-  if (copies_value) value = AttrValue(module_.arena().copy(value.bytes()));
+  OperationRecipe recipe{&operation, key, value.bytes()};
+  if (Operation* known = stays_shared ? find_change(operation, recipe) : nullptr) return known;
+  recipe.name = kept_key(key);
+  if (copies_value) recipe.bytes = module_.arena().copy(value.bytes());
   Operation* made = operation.is_shared ? operation.copy_to(module_.arena(), 1) : &operation;
-  made->set_attr(key, value);
-  return stays_shared ? share({&operation, key, value.bytes()}, made) : made;
+  made->set_attr(recipe.name, AttrValue(recipe.bytes));
+  return stays_shared ? share(recipe, made) : made;
 }
 
 Operation* OperationTable::without_attr(Operation& operation, std::string_view key) {
   const bool stays_shared = operation.is_shared && operation.attrs.size() < kMostSharedAttrs;
-  if (Operation* known = stays_shared ? find({&operation, key, {}, true}) : nullptr) return known;
+  OperationRecipe recipe{&operation, key, {}, true};
+  if (Operation* known = stays_shared ? find_change(operation, recipe) : nullptr) return known;
+  recipe.name = operation.find_attr(key)->key;
   Operation* made = operation.is_shared ? operation.copy_to(module_.arena(), 0) : &operation;
   made->remove_attr(key);
-  return stays_shared ? share({&operation, kept_key(key), {}, true}, made) : made;
+  return stays_shared ? share(recipe, made) : made;
 }
 
 }  // namespace graphshard

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 
 #include <string_view>
@@ -11,6 +10,21 @@
 namespace graphshard {
 
 class Module;
+
+// How a shared operation was made: from an op and its encoded attrs, or by a change to one attr.
+struct OperationRecipe {
+  const Operation* changed;  // Null for the former.
+  std::string_view name;
+  std::string_view bytes;
+  bool removes = false;
+  uint32_t hash = 0;
+  Operation* made = nullptr;
+
+  bool operator==(const OperationRecipe& other) const {
+    return changed == other.changed && removes == other.removes && name == other.name &&
+           bytes == other.bytes;
+  }
+};
 
 // Hands out a module's operations, so that nodes that are read or made in the same way share one.
 // A change to a shared operation gives another, and leaves it as it is.
@@ -27,32 +41,26 @@ class OperationTable {
   // With `copies_value`, the value's bytes need not outlive the call.
   Operation* with_attr(Operation& operation, std::string_view key, AttrValue value,
                        bool copies_value);
+  // It must have the attr.
   Operation* without_attr(Operation& operation, std::string_view key);
 
  private:
-  // An op and its encoded attrs, or an attr and its new value.
-  struct Recipe {
-    const Operation* changed;  // Null for the former.
-    std::string_view name;
-    std::string_view bytes;
-    bool removes = false;
-
-    bool operator==(const Recipe&) const = default;
-  };
   struct RecipeHash {
-    size_t operator()(const Recipe& recipe) const {
-      return hash_bytes(recipe.bytes,
-                        hash_bytes(recipe.name, reinterpret_cast<uintptr_t>(recipe.changed)));
-    }
+    size_t operator()(const OperationRecipe* recipe) const { return recipe->hash; }
+  };
+  struct SameRecipe {
+    bool operator()(const OperationRecipe* a, const OperationRecipe* b) const { return *a == *b; }
   };
 
   Operation* make(std::string_view op);
-  Operation* find(const Recipe& recipe) const;
-  Operation* share(const Recipe& recipe, Operation* made);
+  // These fill in the recipe's hash, for `share`.
+  const OperationRecipe* find(OperationRecipe& recipe) const;
+  Operation* find_change(Operation& operation, OperationRecipe& recipe);
+  Operation* share(OperationRecipe recipe, Operation* made);
   std::string_view kept_key(std::string_view key);
 
   Module& module_;
-  absl::flat_hash_map<Recipe, Operation*, RecipeHash> shared_;
+  absl::flat_hash_set<const OperationRecipe*, RecipeHash, SameRecipe> recipes_;
   absl::flat_hash_set<std::string_view, BytesHash> keys_;
 };
 

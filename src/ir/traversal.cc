@@ -20,10 +20,6 @@ Node* source_of_edge(const Node& node, size_t edge) {
   return edge < node.controls().size() ? node.controls()[edge] : nullptr;
 }
 
-bool closes_loop(const Node& source, const Node& user) {
-  return source.op().ends_with("NextIteration") && user.op().ends_with("Merge");
-}
-
 [[noreturn]] void fail_on_cycle(const std::vector<OpenNode>& stack, const Node& again) {
   constexpr int kShown = 8;
   std::string path(again.name());
@@ -35,6 +31,10 @@ bool closes_loop(const Node& source, const Node& user) {
 }
 
 }  // namespace
+
+bool closes_loop(const Node& source, const Node& user) {
+  return source.op().ends_with("NextIteration") && user.op().ends_with("Merge");
+}
 
 std::vector<Node*> needed_in_order(const Graph& graph, std::span<Node* const> roots) {
   std::vector<Visit> visits(graph.id_limit(), Visit::kNotYet);

@@ -1,5 +1,6 @@
 #include "lower/refusals.h"
 
+#include <bitset>
 #include <set>
 
 #include "ir/diagnostics.h"
@@ -49,7 +50,12 @@ void refuse_tpu_only_ops(Module& module) {
 }
 
 void refuse_unlowered(Function& function) {
+  std::bitset<kMostTensorflowOps> was_seen;
   for (const Node* node : function.body().nodes()) {
+    if (const OpSignature* op = node->signature(); op != nullptr && op->number >= 0) {
+      if (was_seen[op->number]) continue;
+      was_seen[op->number] = true;
+    }
     if (is_replica_exchange(*node) || is_device_end(*node) || is_host_end(*node) ||
         (has_word(node->op(), "TPU") && node->function_as_op() == nullptr)) {
       fail_at(*node, "it needs a TPU: run `graphshard lower` on the model, and shard the result");

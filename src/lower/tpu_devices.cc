@@ -86,14 +86,6 @@ void keep_namesakes_apart(const Graph& graph) {
 
 }  // namespace
 
-std::vector<int64_t> repeated_integers(std::string_view message, uint32_t field) {
-  std::vector<int64_t> values;
-  for (WireReader in(message); in.next();) {
-    if (in.field() == field) in.each_integer([&](int64_t value) { values.push_back(value); });
-  }
-  return values;
-}
-
 int cores_per_replica(const Node& cluster) {
   const StaticShape shape = StaticShape::of(cluster.attr("computation_shape").integers());
   const int64_t cores =

@@ -51,7 +51,4 @@ void replace_stale_devices(Graph& graph, const Target& target);
 // A TopologyProto of one task with this many cores.
 std::string plain_topology(int cores);
 
-// The integers of a repeated field.
-std::vector<int64_t> repeated_integers(std::string_view message, uint32_t field);
-
 }  // namespace graphshard

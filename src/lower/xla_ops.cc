@@ -10,6 +10,7 @@
 #include "lower/rewiring.h"
 #include "lower/tiling.h"
 #include "lower/tpu_devices.h"
+#include "support/wire.h"
 
 namespace graphshard {
 namespace {

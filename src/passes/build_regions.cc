@@ -4,9 +4,11 @@
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
 #include "ir/verifier.h"
+#include "passes/functional_ops.h"
 #include "passes/functionalize.h"
 #include "passes/inline.h"
 #include "passes/reference_variables.h"
+#include "passes/rewriting.h"
 #include "passes/tidy.h"
 
 namespace graphshard {
@@ -52,8 +54,8 @@ class RegionBuilder {
     for (size_t i = 0; i < pending.size(); ++i) {
       Node& node = *pending[i].node;
       is_original = pending[i].is_original;
-      const std::string_view op = node.op().substr(node.op().starts_with("Stateless") ? 9 : 0);
-      const bool nests = op == "While" || op == "If" || op == "Case";
+      const std::string_view op = functional_op(node);
+      const bool nests = !op.empty();
       if (nests && depth == kDeepestNesting) {
         fail_at(node, "control flow is nested more than {} deep", kDeepestNesting);
       }
@@ -113,10 +115,8 @@ class RegionBuilder {
     return region;
   }
 
-  static void drop_public_attrs(Node& node) {
-    for (const Attr& attr : std::vector(node.attrs().begin(), node.attrs().end())) {
-      if (attr.key != "parallel_iterations") node.remove_attr(attr.key);
-    }
+  static void drop_old_attrs(Node& node) {
+    remove_attrs_if(node, [](std::string_view key) { return key != "parallel_iterations"; });
   }
 
   // The condition is tested before the loop and again at the end of its body, which leaves one
@@ -142,7 +142,7 @@ class RegionBuilder {
     build(*body, depth + 1, is_original);
 
     const std::vector<Use> uses(loop.uses().begin(), loop.uses().end());
-    drop_public_attrs(loop);
+    drop_old_attrs(loop);
     loop.set_op(kLoopOp);
     loop.set_inputs(operands);
     loop.set_attr("T", attr::types(types_of(operands)));
@@ -174,7 +174,7 @@ class RegionBuilder {
       build(*branch, depth + 1, is_original);
       branches.push_back({branch->name()});
     }
-    drop_public_attrs(choice);
+    drop_old_attrs(choice);
     choice.set_op("Case");
     choice.set_attr("branches", attr::functions(branches));
     choice.set_attr("Tout", attr::types(results));

@@ -47,6 +47,9 @@ class Liveness {
   };
 
   void note_places(Function& region) {
+    const uint32_t number = region.body().number();
+    if (live_.size() <= number) live_.resize(number + 1);
+    live_[number].resize(region.body().id_limit());
     for (Node* node : region.body().nodes()) {
       for (Function* inner : regions_of(*node)) {
         for (int i = 0; i < std::ssize(inner->args()); ++i) places_[inner->args()[i]] = {node, i};
@@ -55,16 +58,11 @@ class Liveness {
     }
   }
 
-  bool is_live(const Node& node) {
-    const uint32_t region = node.graph().number();
-    if (live_.size() <= region) live_.resize(region + 1);
-    if (live_[region].empty()) live_[region].resize(node.graph().id_limit());
-    return live_[region][node.id()];
-  }
+  bool is_live(const Node& node) const { return live_[node.graph().number()][node.id()] != 0; }
 
   void need(Node* node) {
     if (is_live(*node)) return;
-    live_[node->graph().number()][node->id()] = true;
+    live_[node->graph().number()][node->id()] = 1;
     pending_.push_back(node);
   }
 
@@ -109,7 +107,7 @@ class Liveness {
   }
 
   const EffectsOf& effects_of_;
-  std::vector<std::vector<bool>> live_;
+  std::vector<std::vector<uint8_t>> live_;
   std::vector<Node*> pending_;
   absl::flat_hash_map<const Node*, Place> places_;
 };

@@ -2,18 +2,10 @@
 
 #include <queue>
 
-#include "analysis/frames.h"
 #include "ir/module.h"
 #include "ir/traversal.h"
 
 namespace graphshard {
-namespace {
-
-bool is_back_edge(const Node& source, const Node& user) {
-  return flow_op(source) == FlowOp::kNextIteration && flow_op(user) == FlowOp::kMerge;
-}
-
-}  // namespace
 
 std::vector<Node*> import_order(const Graph& graph) {
   std::vector<Node*> order;
@@ -26,7 +18,7 @@ std::vector<Node*> import_order(const Graph& graph) {
   std::vector<int> missing(graph.id_limit());
   std::vector<bool> is_awaited(graph.id_limit());
   const auto await = [&](const Node& source, const Node& user) {
-    if (is_taken[source.id()] || is_back_edge(source, user)) return;
+    if (is_taken[source.id()] || closes_loop(source, user)) return;
     ++missing[user.id()];
     is_awaited[source.id()] = true;
   };
@@ -44,7 +36,7 @@ std::vector<Node*> import_order(const Graph& graph) {
       if (!is_awaited[node.id()]) continue;
       for (const Use use : node.uses()) {
         int& left = missing[use.user->id()];
-        if (left > 0 && !is_back_edge(node, *use.user) && --left == 0) ready.push(use.user);
+        if (left > 0 && !closes_loop(node, *use.user) && --left == 0) ready.push(use.user);
       }
     }
   }

@@ -7,6 +7,7 @@
 #include "ir/builder.h"
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
+#include "passes/rewriting.h"
 
 namespace graphshard {
 namespace {
@@ -122,9 +123,7 @@ std::vector<Node*> replace_call(Node& call, decltype(copy_body) bring_body) {
 
   // The call turns into the node that hands the results on, so its name and its uses stay.
   call.set_op(body.results.empty() ? "NoOp" : "IdentityN");
-  for (const Attr& attr : std::vector(call.attrs().begin(), call.attrs().end())) {
-    if (!attr.key.starts_with('_')) call.remove_attr(attr.key);
-  }
+  remove_attrs_if(call, [](std::string_view key) { return !key.starts_with('_'); });
   call.set_inputs(body.results);
   call.clear_controls();
   infer_attrs_from_inputs(call);

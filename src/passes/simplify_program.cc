@@ -19,6 +19,36 @@ bool only_forwards(const Node& node) {
   return forwards && !node.has_attr(kMarkAttr) && !is_ref(node.input(0).type());
 }
 
+// One that is whole in any case. A larger one would pass a layout from one of its users to another.
+bool is_small_constant(const Node& constant) {
+  constexpr int64_t kLongestShape = 16;
+  const TensorView tensor = constant.attr("value").tensor();
+  const StaticShape shape = tensor.shape();
+  if (!shape.is_fully_known() || byte_size(tensor.type()) == 0) return false;
+  const bool holds_sizes = tensor.type() == DataType::kInt32 || tensor.type() == DataType::kInt64;
+  return shape.dims->empty() ||
+         (holds_sizes && shape.dims->size() == 1 && shape.num_elements() <= kLongestShape);
+}
+
+// Most of a model's constants are a few numbers, over and over.
+class ConstantMerger {
+ public:
+  void visit(Node& node) {
+    if (!node.is("Const") || node.shared_operation() == nullptr) return;
+    const auto [first, is_new] = firsts_.try_emplace(node.shared_operation());
+    if (is_new && is_small_constant(node)) first->second = &node;
+    if (is_new || first->second == nullptr) return;
+    while (!node.uses().empty()) {
+      const Use use = node.uses().back();
+      use.user->set_input(use.input, first->second->output());
+    }
+    node.graph().remove(&node);
+  }
+
+ private:
+  absl::flat_hash_map<const Operation*, Node*> firsts_;
+};
+
 // Rewires the uses of each output that has a replacement.
 void forward_outputs(Node& node, std::span<const Value> replacements) {
   for (const Use use : absl::InlinedVector<Use, 8>(node.uses().begin(), node.uses().end())) {
@@ -82,7 +112,9 @@ class Simplifier {
   // Sources come first in `nodes`, so that each use is rewired once however long a chain is.
   void forward_identities(Function& region, const std::vector<Node*>& nodes) {
     order_.note_and_unlink(region, nodes);
+    ConstantMerger constants;
     for (Node* node : nodes) {
+      constants.visit(*node);
       if (has_regions(*node)) forward_unchanged_values(*node);
       // What it prints is gathered, but what passes through it need not be.
       if (node->is("Print")) region.body().replace_uses(node->output(), node->input(0));
@@ -92,23 +124,32 @@ class Simplifier {
     }
   }
 
-  void name_variable(Node& handle) {
-    const std::string_view shared_name = handle.attr("shared_name").string();
-    if (shared_name == kAnonymousVariable || handle.has_attr(kVariableAttr)) return;
-    std::string name(shared_name.empty() ? handle.name() : shared_name);
+  size_t number_variable(const Node& handle, std::string name) {
     if (const auto container = handle.attr("container").string(); !container.empty()) {
       name = fmt::format("{}/{}", container, name);
     }
     const StaticShape shape = handle.attr("shape").shape();
     const auto [entry, is_new] = numbers_.try_emplace(name, program_.variables.size());
-    if (is_new) {
-      program_.variables.push_back({name, handle.attr("dtype").type(), shape, {name}});
-    }
+    if (is_new) program_.variables.push_back({name, handle.attr("dtype").type(), shape, {name}});
     Variable& variable = program_.variables[entry->second];
     if (variable.shape != shape) variable.shape = {};
-    if (variable.names.back() != handle.origin().node)
-      variable.names.emplace_back(handle.origin().node);
-    handle.set_attr(kVariableAttr, attr::integer(static_cast<int64_t>(entry->second)));
+    return entry->second;
+  }
+
+  void name_variable(Node& handle) {
+    const std::string_view shared_name = handle.attr("shared_name").string();
+    if (shared_name == kAnonymousVariable || handle.has_attr(kVariableAttr)) return;
+    const Operation* key = shared_name.empty() ? nullptr : handle.shared_operation();
+    const auto known = numbers_of_handles_.find(key);
+    const size_t number =
+        known != numbers_of_handles_.end()
+            ? known->second
+            : number_variable(handle,
+                              std::string(shared_name.empty() ? handle.name() : shared_name));
+    if (key != nullptr) numbers_of_handles_[key] = number;
+    std::vector<std::string>& names = program_.variables[number].names;
+    if (names.back() != handle.origin().node) names.emplace_back(handle.origin().node);
+    handle.set_attr(kVariableAttr, attr::integer(static_cast<int64_t>(number)));
   }
 
   void name_variables(Function& region) {
@@ -152,6 +193,7 @@ class Simplifier {
   Program& program_;
   EffectOrder order_;
   absl::flat_hash_map<std::string, size_t> numbers_;
+  absl::flat_hash_map<const Operation*, size_t> numbers_of_handles_;
 };
 
 }  // namespace

@@ -29,7 +29,8 @@ void build_regions(Function& entry);
 void build_regions(Program& program);
 
 // Gives side effects one order that their control edges allow, and keeps only the edges that hold
-// it. Forwards identities, names each variable where it is used, and drops all that is not needed.
+// it. Forwards identities, merges equal small constants, names each variable where it is used,
+// and drops all that is not needed.
 void simplify_program(Program& program);
 
 }  // namespace graphshard

@@ -133,7 +133,10 @@ void lower_choice(LocalRegion& outer, Node& choice) {
 
 void lower_region(LocalRegion& region) {
   NodeLowering lowering(region);
-  for (Node* node : region.partitioning().facts.order(region.global().body())) {
+  const std::vector<Node*>& order = region.partitioning().facts.order(region.global().body());
+  for (size_t at = 0; at < order.size(); ++at) {
+    prefetch_after(order, at);
+    Node* node = order[at];
     if (node->is(kLoopOp)) {
       lower_loop(region, *node);
     } else if (node->is("Case")) {

@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace graphshard {
 
@@ -23,6 +24,7 @@ class WireReader {
 
   // Moves to the next field, whether or not the last one was read.
   [[gnu::always_inline]] bool next() {
+    if (unread_ && is_delimited()) bytes();
     if (unread_) skip();
     start_ = at_;
     if (at_ == end_) return false;
@@ -74,8 +76,12 @@ class WireReader {
     unread_ = false;
   }
   [[gnu::always_inline]] uint64_t varint() {
-    // Nearly every tag and length is one byte.
+    // Nearly every tag and length is one or two bytes.
     if (at_ != end_ && static_cast<uint8_t>(*at_) < 0x80) return static_cast<uint8_t>(*at_++);
+    if (end_ - at_ > 1 && static_cast<uint8_t>(at_[1]) < 0x80) {
+      at_ += 2;
+      return (static_cast<uint8_t>(at_[-2]) & 0x7FU) | static_cast<uint64_t>(at_[-1]) << 7U;
+    }
     return protozero::decode_varint(&at_, end_);
   }
   std::string_view advance(uint64_t count) {
@@ -114,12 +120,28 @@ inline std::string_view bytes_field(std::string_view message, uint32_t field) {
   return found;
 }
 
+// The same for a field that no writer repeats, without reading what follows it.
+inline std::string_view first_bytes_field(std::string_view message, uint32_t field) {
+  for (WireReader in(message); in.next();) {
+    if (in.field() == field) return in.bytes();
+  }
+  return {};
+}
+
 inline int64_t integer_field(std::string_view message, uint32_t field) {
   int64_t found = 0;
   for (WireReader in(message); in.next();) {
     if (in.field() == field) found = in.integer();
   }
   return found;
+}
+
+inline std::vector<int64_t> repeated_integers(std::string_view message, uint32_t field) {
+  std::vector<int64_t> values;
+  for (WireReader in(message); in.next();) {
+    if (in.field() == field) in.each_integer([&](int64_t value) { values.push_back(value); });
+  }
+  return values;
 }
 
 // Appends fields to a protobuf message.
