@@ -27,16 +27,38 @@ Graph::~Graph() = default;
 void Graph::reserve(size_t count) {
   if (nodes_.size() + count > nodes_.capacity())
     nodes_.reserve(nodes_.size() + std::max(count, nodes_.size()));
-  names_->nodes.reserve(size_ + count);
+  if (lists_names_) names_->nodes.reserve(size_ + count);
 }
 
 std::vector<Node*> Graph::nodes() const {
   std::vector<Node*> live = nodes_;
-  if (size_ < live.size()) std::erase(live, nullptr);
+  if (size_ == live.size()) return live;
+  // Without a branch, as nothing predicts which nodes are gone.
+  size_t count = 0;
+  for (Node* node : nodes_) {
+    live[count] = node;
+    count += node != nullptr ? 1 : 0;
+  }
+  live.resize(count);
   return live;
 }
 
-Node* Graph::find(std::string_view name) const { return names_->nodes.find(name); }
+void Graph::stop_listing_names() {
+  lists_names_ = false;
+  names_ = std::make_unique<Names>(Names{NameIndex(nodes_)});
+}
+
+void Graph::settle_names() {
+  if (std::exchange(lists_names_, true)) return;
+  for (Node* node : nodes_) {
+    if (node != nullptr && node->named_) claim_unique_name(node);
+  }
+}
+
+Node* Graph::find(std::string_view name) const {
+  expect(lists_names_, "a graph that lists its names");
+  return names_->nodes.find(name);
+}
 
 Value Graph::find_tensor(std::string_view name) const {
   const auto [node, index] = split_tensor_name(name);
@@ -44,18 +66,19 @@ Value Graph::find_tensor(std::string_view name) const {
 }
 
 bool Graph::claim_name(Node* node) {
-  return node->named_ = names_->nodes.insert(node->name_, node->name_hash_, node->id_);
+  return node->named_ =
+             !lists_names_ || names_->nodes.insert(node->name(), node->name_hash_, node->id_);
 }
 
 void Graph::prefetch_name(uint32_t hash) const { names_->nodes.prefetch(hash); }
 
 void Graph::release_name(Node* node) {
-  if (node->named_) names_->nodes.erase(node->name_hash_, node->id_);
+  if (lists_names_ && node->named_) names_->nodes.erase(node->name_hash_, node->id_);
 }
 
 void Graph::claim_unique_name(Node* node) {
   if (claim_name(node)) return;
-  const std::string_view base = node->name_;
+  const std::string_view base = node->name();
   int& suffix = names_->last_suffix[base];
   do {
     node->set_name(module_.arena().join({base, "_", std::to_string(++suffix)}));
@@ -63,7 +86,7 @@ void Graph::claim_unique_name(Node* node) {
 }
 
 Node* Graph::add_unnamed(Operation* operation) {
-  Node* node = new (module_.arena().allocate<Node>(1)) Node();
+  Node* node = new (module_.room_for_node()) Node();
   node->graph_ = this;
   node->operation_ = operation;
   node->id_ = static_cast<uint32_t>(nodes_.size());
@@ -86,15 +109,16 @@ Node* Graph::add_copy(const Node& node, std::string_view name) {
   Operation* operation = node.operation_;
   operation->is_shared = operation->signature != nullptr;
   Node* copy = add_unnamed(operation->is_shared ? operation : operation->copy_to(arena, 0));
-  if (name.data() == node.name_.data() && name.size() == node.name_.size()) {
-    copy->name_ = name;
+  if (name.data() == node.name_ && name.size() == node.name_size_) {
+    copy->name_ = node.name_;
+    copy->name_size_ = node.name_size_;
     copy->name_hash_ = node.name_hash_;
   } else {
     copy->set_name(arena.copy(name));
   }
   claim_unique_name(copy);
-  copy->device_ = node.device_;
-  copy->source_bytes_ = node.source_bytes_;
+  copy->keep_device(node.device());
+  copy->keep_source(node.source_bytes());
   copy->may_have_other_fields_ = node.may_have_other_fields_;
   copy->origin_ = node.origin_ != nullptr ? node.origin_ : arena.make(node.origin());
   return copy;
@@ -120,7 +144,7 @@ void Graph::take(std::span<Node* const> nodes, std::string_view prefix) {
     node->id_ = static_cast<uint32_t>(nodes_.size());
     nodes_.push_back(node);
     ++size_;
-    if (!prefix.empty()) node->set_name(module_.arena().join({prefix, node->name_}));
+    if (!prefix.empty()) node->set_name(module_.arena().join({prefix, node->name()}));
     claim_unique_name(node);
     node->touch();
   }

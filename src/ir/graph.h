@@ -55,7 +55,7 @@ struct Origin {
 
 // Nodes live in their module's arena: a pointer stays valid, even after the node is removed.
 // Spans that a node returns are invalid after the next change to those edges or attrs.
-class Node {
+class alignas(64) Node {
  public:
   // Unique in its graph and below `Graph::id_limit()`, to index side tables.
   uint32_t id() const { return id_; }
@@ -63,12 +63,12 @@ class Node {
   Module& module() const;
   bool is_removed() const { return removed_; }
 
-  std::string_view name() const { return name_; }
+  std::string_view name() const { return {name_, name_size_}; }
   std::string_view op() const { return operation_->op; }
   bool is(std::string_view op) const { return operation_->op == op; }
   // Nodes with the same one have the same op and attrs, so it can key a memo. It is null for some.
   const Operation* shared_operation() const { return operation_->is_shared ? operation_ : nullptr; }
-  std::string_view device() const { return device_; }
+  std::string_view device() const { return {device_, device_size_}; }
   // Takes a number if the name is in use.
   void rename(std::string_view name);
   void set_op(std::string_view op);
@@ -130,7 +130,7 @@ class Node {
   void set_origin(const Origin& origin);
 
   // The message that this node was read from, whose unknown fields are written back with it.
-  std::string_view source_bytes() const { return source_bytes_; }
+  std::string_view source_bytes() const { return {source_, source_size_}; }
   // False only if `source_bytes` is known to have no such fields.
   bool may_have_other_fields() const { return may_have_other_fields_; }
   // Whether `source_bytes` still says all there is to say about this node.
@@ -148,8 +148,16 @@ class Node {
   const OpSignature* find_signature() const;
   std::span<const DataType> find_output_types() const;
   AttrValue default_attr(std::string_view key) const;
-  // The bytes must live as long as the module.
+  // The bytes of these three must live as long as the module.
   void set_name(std::string_view name);
+  void keep_device(std::string_view device) {
+    device_ = device.data();
+    device_size_ = static_cast<uint32_t>(device.size());
+  }
+  void keep_source(std::string_view bytes) {
+    source_ = bytes.data();
+    source_size_ = static_cast<uint32_t>(bytes.size());
+  }
   void touch();
   void link_control(Node* source);
   void unlink_control(size_t position);
@@ -158,22 +166,25 @@ class Node {
   void remove_use(uint32_t slot);
   void append_types(const ArgSignature& arg, std::vector<DataType>& types) const;
 
-  // What walks over a graph read comes first, so that they touch few cache lines.
+  // Two cache lines, of which the first has what most walks over a graph read.
   uint32_t id_ = 0;
   bool removed_ = false;
   bool untouched_ = false;
-  bool named_ = false;
+  bool named_ = false;  // Its name is one of the graph's, as those of results are not.
   bool may_have_other_fields_ = true;
   Graph* graph_ = nullptr;
   Operation* operation_ = nullptr;
   EdgeList<Value> inputs_;
   EdgeList<Node*> controls_;
-  ArenaVector<Use> uses_;
-  std::string_view name_;
   const Origin* origin_ = nullptr;
-  std::string_view device_;
-  std::string_view source_bytes_;
+  ArenaVector<Use> uses_;
+  const char* name_ = nullptr;
+  const char* device_ = nullptr;
+  const char* source_ = nullptr;
+  uint32_t name_size_ = 0;
   uint32_t name_hash_ = 0;
+  uint32_t device_size_ = 0;
+  uint32_t source_size_ = 0;
 };
 
 // The top level of a module, or a function's body.
@@ -197,6 +208,11 @@ class Graph {
   Node* find(std::string_view name) const;
   // "node" or "node:1"; a null value if there is no such node.
   Value find_tensor(std::string_view name) const;
+
+  // For a graph whose names are only labels. They may then repeat, and `find` must not be asked,
+  // until `settle_names`, which writing the graph calls.
+  void stop_listing_names();
+  void settle_names();
 
   // Makes room for as many more nodes.
   void reserve(size_t count);
@@ -239,6 +255,7 @@ class Graph {
   std::unique_ptr<Names> names_;
   std::string_view last_device_;
   bool untouched_ = false;
+  bool lists_names_ = true;
 };
 
 inline DataType Value::type() const {

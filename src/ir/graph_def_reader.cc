@@ -127,7 +127,7 @@ class WireLoader {
   static void set_interface(Node& node, std::string_view arg_def) {
     const ArgSignature arg = decode_arg_signature(arg_def);
     node.set_name(arg.name);
-    node.source_bytes_ = arg_def;
+    node.keep_source(arg_def);
     if (arg.is_list())
       fail_at(node, "a function's argument or result that is a list is not supported");
     node.set_attr("T",
@@ -165,8 +165,8 @@ class WireLoader {
     graph_.prefetch_name(NameIndex::hash_of(name));
     Node* node = graph_.add_unnamed(module_.operations().read(op, attrs));
     node->set_name(name);
-    node->device_ = device;
-    node->source_bytes_ = bytes;
+    node->keep_device(device);
+    node->keep_source(bytes);
     node->may_have_other_fields_ = has_other_fields;
     claim(node);
     connect_to_earlier_nodes(*node);

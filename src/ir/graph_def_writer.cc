@@ -70,6 +70,7 @@ void write_arg_attrs(Function& function, WireWriter& out) {
 }
 
 void write_function(Function& function, WireWriter& out) {
+  function.body().settle_names();
   legalize_arg_nodes(function);
   const OpSignature& op = function.signature();
   NodeWriter nodes(function.body());

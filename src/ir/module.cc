@@ -188,6 +188,14 @@ Module::~Module() = default;
 
 OperationTable& Module::operations() const { return tables_->operations; }
 
+void Module::add_room_for_nodes() {
+  constexpr size_t kNodes = 256;
+  size_t bytes = kNodes * sizeof(Node) + alignof(Node);
+  void* room = arena_->allocate<char>(bytes);
+  next_node_ = static_cast<Node*>(std::align(alignof(Node), kNodes * sizeof(Node), room, bytes));
+  end_of_nodes_ = next_node_ + kNodes;
+}
+
 std::unique_ptr<Module> Module::sibling() const {
   auto other = std::make_unique<Module>(arena_);
   other->lender_ = lender_;
@@ -259,7 +267,7 @@ Function* Module::add_copy(Function& function, std::string_view name) {
       continue;
     }
     made = copy->add_sink(node->name(), node->is("_ControlRetval"));
-    made->source_bytes_ = node->source_bytes_;
+    made->keep_source(node->source_bytes());
     for (const Attr& attr : node->attrs()) made->set_attr(attr.key, attr.value);
   }
   for (Node* node : nodes) {

@@ -138,12 +138,20 @@ class Module {
   struct Tables;
 
   OperationTable& operations() const;
+  // Nodes lie side by side, apart from all else, so that walks over them are quick.
+  void* room_for_node() {
+    if (next_node_ == end_of_nodes_) add_room_for_nodes();
+    return next_node_++;
+  }
+  void add_room_for_nodes();
   uint32_t next_graph_number() { return graph_count_++; }
   Function* adopt(std::string_view name, std::string_view source_bytes);
   std::string unused_function_name(std::string_view base);
 
   std::shared_ptr<Arena> arena_;
   std::shared_ptr<Arena> lender_;
+  Node* next_node_ = nullptr;
+  Node* end_of_nodes_ = nullptr;
   uint32_t graph_count_ = 0;
   std::unique_ptr<Tables> tables_;
   std::unique_ptr<Graph> graph_;

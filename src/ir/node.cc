@@ -28,17 +28,18 @@ Arena& Node::arena() const { return graph_->module_.arena(); }
 void Node::touch() { untouched_ = graph_->untouched_ = false; }
 
 void Node::forget_source() {
-  source_bytes_ = {};
+  keep_source({});
   touch();
 }
 
 void Node::set_name(std::string_view name) {
-  name_ = name;
+  name_ = name.data();
+  name_size_ = static_cast<uint32_t>(name.size());
   name_hash_ = NameIndex::hash_of(name);
 }
 
 void Node::rename(std::string_view name) {
-  if (name == name_) return;
+  if (name == this->name()) return;
   if (origin_ == nullptr) set_origin(origin());
   const bool is_listed = named_ && !removed_;
   if (is_listed) graph_->release_name(this);
@@ -56,10 +57,10 @@ void Node::set_op(std::string_view op) {
 }
 
 void Node::set_device(std::string_view device) {
-  if (device == device_) return;
+  if (device == this->device()) return;
   // A pass tends to put many nodes in a row on one device.
   if (device != graph_->last_device_) graph_->last_device_ = arena().copy(device);
-  device_ = graph_->last_device_;
+  keep_device(graph_->last_device_);
   touch();
 }
 
@@ -250,7 +251,7 @@ std::vector<DataType> Node::expected_input_types() const {
 
 Origin Node::origin() const {
   if (origin_ != nullptr) return *origin_;
-  return {name_, graph_->function_ == nullptr ? "" : graph_->function_->name(), nullptr};
+  return {name(), graph_->function_ == nullptr ? "" : graph_->function_->name(), nullptr};
 }
 
 void Node::set_origin(const Origin& origin) { origin_ = arena().make(origin); }

@@ -7,11 +7,11 @@ namespace graphshard {
 void Operation::set_attr(std::string_view key, AttrValue value) {
   types_known = false;
   may_name_functions |= value.holds_functions();
-  for (Attr& attr : attrs) {
-    if (attr.key != key) continue;
-    attr.value = value;
+  if (const Attr* known = find_attr(key)) {
+    attrs[known - attrs.begin()].value = value;
     return;
   }
+  key_bits |= bit_of(key);
   attrs.push_back(*arena, {key, value});
 }
 
@@ -24,6 +24,7 @@ void Operation::remove_attr(std::string_view key) {
 Operation* Operation::copy_to(Arena& home, size_t more_attrs) const {
   Operation* copy = home.make(Operation(home, op, signature));
   copy->may_name_functions = may_name_functions;
+  copy->key_bits = key_bits;
   copy->attrs.reserve(home, attrs.size() + more_attrs);
   for (const Attr& attr : attrs) copy->attrs.push_back(home, attr);
   return copy;

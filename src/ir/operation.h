@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 #include "ir/attr.h"
@@ -16,8 +17,13 @@ struct Operation {
   Operation(Arena& home, std::string_view name, const OpSignature* known)
       : op(name), signature(known), arena(&home) {}
 
+  static uint64_t bit_of(std::string_view key) {
+    return uint64_t{1} << (key.empty() ? 0 : 7 * key.size() + static_cast<uint8_t>(key.back())) %
+                              64;
+  }
   // Inline, so that comparing with a constant key takes no call.
-  const Attr* find_attr(std::string_view key) const {
+  [[gnu::always_inline]] const Attr* find_attr(std::string_view key) const {
+    if ((key_bits & bit_of(key)) == 0) return nullptr;
     for (const Attr& attr : attrs) {
       if (attr.key == key) return &attr;
     }
@@ -35,6 +41,7 @@ struct Operation {
   bool types_known = false;
   bool is_shared = false;  // Then it never changes again. One without a signature never is.
   bool may_name_functions = false;
+  uint64_t key_bits = 0;  // Most questions are for an attr that is not there.
   ArenaVector<Attr> attrs;
   Arena* arena;
   // The last change that was asked of a shared one. The next node tends to ask the same.

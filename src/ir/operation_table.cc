@@ -24,9 +24,9 @@ Operation* OperationTable::make(std::string_view op) {
 
 const OperationRecipe* OperationTable::find(OperationRecipe& recipe) const {
   const auto seed = reinterpret_cast<uintptr_t>(recipe.changed);
-  recipe.hash = static_cast<uint32_t>(hash_bytes(recipe.bytes, hash_bytes(recipe.name, seed)));
-  const auto found = recipes_.find(&recipe);
-  return found == recipes_.end() ? nullptr : *found;
+  recipe.hash = hash_bytes(recipe.bytes, hash_bytes(recipe.name, seed));
+  const auto found = recipes_.find({&recipe, recipe.hash});
+  return found == recipes_.end() ? nullptr : found->recipe;
 }
 
 Operation* OperationTable::find_change(Operation& operation, OperationRecipe& recipe) {
@@ -42,7 +42,7 @@ Operation* OperationTable::find_change(Operation& operation, OperationRecipe& re
 Operation* OperationTable::share(OperationRecipe recipe, Operation* made) {
   made->is_shared = true;
   recipe.made = made;
-  recipes_.insert(module_.arena().make(recipe));
+  recipes_.insert({module_.arena().make(recipe), recipe.hash});
   return made;
 }
 
@@ -62,7 +62,8 @@ Operation* OperationTable::read(std::string_view op, std::string_view attr_field
   for (WireReader in(attr_fields); in.next();) {
     if (in.field() != kAttrField) continue;
     const Attr attr = decode_attr_entry(in.bytes());
-    made->set_attr(attr.key, attr.value);  // As in any protobuf map, the last for a key wins.
+    // As in any protobuf map, the last for a key wins. A kept key is likelier to be in the cache.
+    made->set_attr(kept_key(attr.key), attr.value);
   }
   recipe.name = made->op;
   return is_short && made->signature != nullptr ? share(recipe, made) : made;

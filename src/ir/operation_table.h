@@ -17,7 +17,7 @@ struct OperationRecipe {
   std::string_view name;
   std::string_view bytes;
   bool removes = false;
-  uint32_t hash = 0;
+  uint64_t hash = 0;
   Operation* made = nullptr;
 
   bool operator==(const OperationRecipe& other) const {
@@ -45,11 +45,17 @@ class OperationTable {
   Operation* without_attr(Operation& operation, std::string_view key);
 
  private:
-  struct RecipeHash {
-    size_t operator()(const OperationRecipe* recipe) const { return recipe->hash; }
+  // With its hash, so that growing the table reads no recipe.
+  struct Listed {
+    const OperationRecipe* recipe;
+    uint64_t hash;
+
+    bool operator==(const Listed& other) const {
+      return hash == other.hash && *recipe == *other.recipe;
+    }
   };
-  struct SameRecipe {
-    bool operator()(const OperationRecipe* a, const OperationRecipe* b) const { return *a == *b; }
+  struct ListedHash {
+    size_t operator()(const Listed& listed) const { return listed.hash; }
   };
 
   Operation* make(std::string_view op);
@@ -60,7 +66,7 @@ class OperationTable {
   std::string_view kept_key(std::string_view key);
 
   Module& module_;
-  absl::flat_hash_set<const OperationRecipe*, RecipeHash, SameRecipe> recipes_;
+  absl::flat_hash_set<Listed, ListedHash> recipes_;
   absl::flat_hash_set<std::string_view, BytesHash> keys_;
 };
 

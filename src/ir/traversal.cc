@@ -39,6 +39,7 @@ bool closes_loop(const Node& source, const Node& user) {
 std::vector<Node*> needed_in_order(const Graph& graph, std::span<Node* const> roots) {
   std::vector<Visit> visits(graph.id_limit(), Visit::kNotYet);
   std::vector<Node*> order;
+  order.reserve(graph.size());
   std::vector<Node*> starts(roots.begin(), roots.end());
   std::vector<OpenNode> stack;
   for (size_t i = 0; i < starts.size(); ++i) {

@@ -30,7 +30,7 @@ inline void prefetch_after(std::span<Node* const> order, size_t at) {
   constexpr size_t kFar = 8;
   if (at + kFar >= order.size()) return;
   __builtin_prefetch(order[at + kFar]);
-  __builtin_prefetch(reinterpret_cast<const char*>(order[at + kFar]) + sizeof(Node) / 2);
+  __builtin_prefetch(reinterpret_cast<const char*>(order[at + kFar]) + alignof(Node));
   __builtin_prefetch(order[at + kFar / 2]->inputs().data());
   __builtin_prefetch(order[at + kFar / 2]->name().data());
 }

@@ -91,6 +91,7 @@ CopiedBody move_body(Function& function, const Node& caller, std::span<const Val
       body.effects.push_back(is_function_arg(*effect) ? given[effect->id()].node : effect);
     result->clear_controls();
   }
+  function.body().stop_listing_names();
   function.set_results({});
 
   caller.graph().take(body.nodes, std::string(prefix) + "/");

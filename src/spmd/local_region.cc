@@ -14,6 +14,7 @@ LocalRegion::LocalRegion(Partitioning& partitioning, Function& global, Function&
           local.body(), partitioning.mesh, partitioning.facts.symbols(),
           [this](uint32_t symbol) { return value_of_symbol(symbol); }, partitioning.options.notes),
       effects_(global.body().id_limit()) {
+  local.body().stop_listing_names();
   local.body().reserve(global.body().size());
 }
 

@@ -29,6 +29,7 @@ struct Partitioning {
   std::vector<absl::InlinedVector<MadeShard, 1>> shards = {};
   // Seeded random ops by name, so that copies of one in several entries share its stream.
   absl::flat_hash_map<std::string, int64_t> random_streams = {};
+  bool has_loops = false;
 };
 
 // The values that the regions of one loop or choice take from outside. They all take the same.

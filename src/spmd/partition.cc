@@ -67,7 +67,8 @@ Layout carried_layout(const LocalRegion& body, int index) {
 }
 
 void lower_loop(LocalRegion& outer, Node& loop) {
-  const Partitioning& all = outer.partitioning();
+  Partitioning& all = outer.partitioning();
+  all.has_loops = true;
   Function& body = *regions_of(loop)[0];
   Function* local = all.local.module->add_function(body.name());
   Captures captures{{local}};
@@ -223,7 +224,7 @@ LocalProgram partition(ProgramFacts& facts, const Layouts& layouts, const Mesh& 
     const Entry& entry = program.entries[options.entries.empty() ? i : options.entries[i]];
     local.entries.push_back({entry.key, lower_entry(all, *entry.function)});
   }
-  move_exchanges_out_of_loops(local, mesh);
+  if (all.has_loops) move_exchanges_out_of_loops(local, mesh);
   if (made != nullptr) *made = layouts_made(all);
   return local;
 }
