@@ -87,8 +87,7 @@ ContainerTable::ContainerTable(const Program& program, Symbols& symbols, const R
       container.doubt = found->second;
     }
     container.was_read = true;
-    container.stays_whole =
-        variable.is_opaque || !container.element->static_shape().is_fully_known();
+    container.stays_whole = variable.is_opaque || !container.element->has_static_shape();
     containers_.push_back(std::move(container));
     is_opaque_.push_back(variable.is_opaque);
   }

@@ -23,6 +23,7 @@ void touch(char* byte) {
 WarmHeap::WarmHeap() {
   constexpr int kLargestFromHeap = 32 << 20;
   constexpr int kStep = 64 << 20;
+  constexpr size_t kTouched = 32 << 20;  // Enough for 20,000 nodes.
   mallopt(M_MMAP_THRESHOLD, kLargestFromHeap);
   mallopt(M_TRIM_THRESHOLD, -1);
   mallopt(M_TOP_PAD, kStep);
@@ -33,7 +34,8 @@ WarmHeap::WarmHeap() {
   prefer_huge_pages(start, size);
   try {
     toucher_ = std::thread([this, start, size] {
-      for (size_t at = kHugePage; at < size && !stops_; at += kHugePage) touch(start + at);
+      for (size_t at = kHugePage; at < size && at < kTouched && !stops_; at += kHugePage)
+        touch(start + at);
     });
   } catch (const std::system_error&) {
     return;  // Without the thread the run is only slower.

@@ -98,8 +98,9 @@ void UserLayouts::mark_tensors(Program& program, std::span<const EntryPoint> ent
       mark_region(*program.entries[e].function, seen);
     in_graph_.mark_tensors(*program.entries[e].function);
   }
-  rules_.check_all_matched(seen, true);
-  prints_.check_all_matched(seen, true);
+  const std::vector<std::string_view> names(seen.begin(), seen.end());
+  rules_.check_all_matched(names, true);
+  prints_.check_all_matched(names, true);
 }
 
 void UserLayouts::resolve_marks(Function& region, const ProgramFacts& facts, GivenLayouts& given) {
@@ -127,10 +128,11 @@ void UserLayouts::resolve_variables(Program& program, const ProgramFacts& facts,
   }
   for (int v = 0; v < std::ssize(program.variables); ++v) {
     const Variable& variable = program.variables[v];
-    const StaticShape shape = facts.element(v).static_shape();
     const int rule = rules_.match(variable.names, LayoutRules::kVariablesOnly);
+    if (rule == kNoRule && is_used[v]) continue;
+    const StaticShape shape = facts.element(v).static_shape();
     if (rule == kNoRule) {
-      if (!is_used[v] && !facts.containers().stays_whole(v))
+      if (!facts.containers().stays_whole(v))
         given.variables.push_back({v, parked(shape, mesh_), {LayoutSource::Kind::kUnused}});
       continue;
     }
@@ -148,7 +150,7 @@ GivenLayouts UserLayouts::resolve(Program& program, ProgramFacts& facts,
                                   std::span<const EntryPoint> entries) {
   GivenLayouts given;
   given.batch_axis = batch_axis_of(mesh_);
-  std::vector<std::string> names;
+  std::vector<std::string_view> names;
   for (size_t e = 0; e < entries.size(); ++e) {
     Function& function = *program.entries[e].function;
     for (size_t i = 0; i < entries[e].inputs.size(); ++i) {

@@ -1,5 +1,7 @@
 #include "ops/facts.h"
 
+#include <algorithm>
+
 namespace graphshard {
 
 Facts Facts::of(const StaticShape& shape) {
@@ -9,9 +11,15 @@ Facts Facts::of(const StaticShape& shape) {
   return of(std::move(sizes));
 }
 
+bool Facts::has_static_shape() const {
+  return has_rank && std::all_of(dims.begin(), dims.end(),
+                                 [](Dim size) { return size.is_static() && size.scale >= 0; });
+}
+
 StaticShape Facts::static_shape() const {
   if (!has_rank) return {};
   std::vector<int64_t> sizes;
+  sizes.reserve(dims.size());
   for (const Dim dim : dims) sizes.push_back(dim.is_static() ? dim.scale : -1);
   return StaticShape::of(std::move(sizes));
 }

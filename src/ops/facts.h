@@ -33,6 +33,7 @@ struct Facts {
 
   int rank() const { return static_cast<int>(dims.size()); }
   bool is_handle() const { return container != kNoContainer; }
+  bool has_static_shape() const;
   StaticShape static_shape() const;
   // The elements, if all are known numbers.
   std::optional<std::vector<int64_t>> constant() const;

@@ -12,7 +12,7 @@ void variable_handle(OpContext& c) {
 }
 
 bool has_known_shape(OpContext& c) {
-  return c.containers().read(c.container(0)).static_shape().is_fully_known();
+  return c.containers().read(c.container(0)).has_static_shape();
 }
 
 void read_variable(OpContext& c) {
@@ -41,8 +41,7 @@ void restore(OpContext& c) {
     const int variable = c.containers().variable(*use.user->input(0).node);
     if (variable == Facts::kNoContainer) continue;
     const Facts held = c.containers().read(variable);
-    if (held.static_shape().is_fully_known())
-      c.result(use.user->input(1).index, OpContext::whole(held.dims));
+    if (held.has_static_shape()) c.result(use.user->input(1).index, OpContext::whole(held.dims));
   }
   c.always_lower_with("restore");
 }

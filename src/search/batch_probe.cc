@@ -43,7 +43,7 @@ int BatchProbe::batch_factor(const Node& node) const {
 uint64_t BatchProbe::whole_dimensions(int container) const {
   const ContainerTable& table = facts_.containers();
   if (table.is_variable(container) && (facts_.program().variables[container].is_opaque ||
-                                       !table.element(container).static_shape().is_fully_known()))
+                                       !table.element(container).has_static_shape()))
     return ~uint64_t{0};
   uint64_t mask = 0;
   for (int d = 0; d < 64; ++d) mask |= uint64_t{!layouts_.may_split_variable(container, d)} << d;

@@ -68,13 +68,13 @@ const Layout& LayoutRules::layout_for(int rule, std::string_view name,
   return entry.layout;
 }
 
-void LayoutRules::check_all_matched(const std::vector<std::string>& names, bool is_tensor) const {
+void LayoutRules::check_all_matched(const std::vector<std::string_view>& names,
+                                    bool is_tensor) const {
   for (const Entry& entry : entries_) {
     if (entry.was_matched || entry.names_tensors() != is_tensor) continue;
     fail("the layout pattern '{}' matches no {}{}", entry.pattern.text(),
          is_tensor ? "tensor" : "input, variable or checkpoint key",
-         suggestion(entry.pattern.text(),
-                    std::vector<std::string_view>(names.begin(), names.end())));
+         suggestion(entry.pattern.text(), names));
   }
 }
 

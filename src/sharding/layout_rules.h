@@ -42,7 +42,7 @@ class LayoutRules {
   const Layout& layout_for(int rule, std::string_view name, const StaticShape& shape) const;
   std::string_view text_of(int rule) const { return entries_[rule].text; }
   // An error, with the nearest of `names`, if a rule has matched nothing.
-  void check_all_matched(const std::vector<std::string>& names, bool is_tensor) const;
+  void check_all_matched(const std::vector<std::string_view>& names, bool is_tensor) const;
 
  private:
   std::vector<Entry> entries_;

@@ -42,10 +42,8 @@ bool is_accumulator(LocalRegion& region, Value value, Node& sum) {
 bool changes_nothing(const NodeLowering& n) {
   if (!n.node().is("Reshape")) return false;
   const int result = n.result_tensor();
-  const auto is_static = [](Dim size) { return size.is_static(); };
-  return n.facts(0).has_rank && n.facts(result).has_rank && n.sizes(0) == n.sizes(result) &&
-         std::all_of(n.sizes(0).begin(), n.sizes(0).end(), is_static) &&
-         n.layout(0) == n.layout(result);
+  return n.facts(0).has_static_shape() && n.facts(result).has_rank &&
+         n.sizes(0) == n.sizes(result) && n.layout(0) == n.layout(result);
 }
 
 }  // namespace

@@ -142,8 +142,7 @@ void NodeLowering::prepare_operands() {
     }
   }
   for (const ShapeOperand& shape : rule_->shape_operands) {
-    if (facts(shape.operand).static_shape().is_fully_known())
-      set_elements(shape.operand, local_shape(shape));
+    if (facts(shape.operand).has_static_shape()) set_elements(shape.operand, local_shape(shape));
   }
 }
 

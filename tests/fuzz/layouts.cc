@@ -50,7 +50,7 @@ void check_rules(const LayoutsFile& file, const std::vector<std::string>& names)
     if (const int rule = rules.match(names, kind); rule >= 0)
       check_layout(rules.layout_for(rule, names[0], StaticShape::of({8, 8, 8, 8})), mesh);
   }
-  rules.check_all_matched(names, false);
+  rules.check_all_matched({names.begin(), names.end()}, false);
 }
 
 // As --save-layouts does: the patterns for every second name go through a file.

@@ -87,8 +87,7 @@ void draw_large_initial_value_by_rows(NodeLowering& n) {
   };
   const std::vector<Entry>& entries = all.facts.program().entries;
   if (!n.layout(result).is_whole() || n.bytes(result) <= kLargestDrawnWhole ||
-      !n.facts(result).static_shape().is_fully_known() ||
-      std::none_of(entries.begin(), entries.end(), is_init))
+      !n.facts(result).has_static_shape() || std::none_of(entries.begin(), entries.end(), is_init))
     return;
   int along = 0;
   while (n.sizes(result)[along].is(1)) ++along;
