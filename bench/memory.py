@@ -1,80 +1,57 @@
-"""The memory of training, in one process and over workers. Each function runs in its own."""
+"""The memory of training."""
 
-import os
-import re
-from collections.abc import Callable
+import math
+from collections.abc import Iterator
 from pathlib import Path
 
-import tensorflow as tf
+from bench.inputs import Inputs
+from bench.processes import COMMAND, graphshard, task
+from bench.table import Row, not_measured
+from examples.local_cluster import why_no_private_network, write_cluster
 
-from examples import transformer
-from examples.local_cluster import Workers
-from examples.transformer import Array, Sizes
-from graphshard.worker import keep_heap_compact
-
-STEPS = 3
-
-
-def megabytes(process: int, field: str) -> float:
-    status = Path(f"/proc/{process}/status").read_text()
-    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) / 1024
+LARGE = {"layers": 14, "width": 1024, "batch": 4, "length": 4}
+TINY = {"layers": 1, "width": 16, "heads": 2, "vocabulary": 32, "batch": 8, "length": 4}
+STEPS = 2000
 
 
-def peak_megabytes(process: int) -> float:
-    return megabytes(process, "VmHWM")
+def peak_memory(inputs: Inputs, scratch: Path) -> Iterator[Row]:
+    if why := why_no_private_network():
+        yield not_measured("Memory", f"`unshare -rn` is not allowed: {why}")
+        return
+    model, out = inputs.transformer(LARGE).path, scratch / "out"
+    cluster = write_cluster(scratch / "cluster", 4)
+    state = sum(file.stat().st_size for file in (model / "variables").iterdir()) / 2**20
+    flags = ["--mesh", "data=4", "--cluster", cluster, "--shard-weights"]
+    own = graphshard("shard", model, "-o", out, *flags).megabytes
+    yield Row("Memory, `shard`", f"{own:.0f} MB", f"{state:.0f} MB of state", "200 MB", own < 200)
+    one = task("memory.in_one_process", LARGE, model)
+    many = task("memory.over_workers", LARGE, out, COMMAND, cluster)
+    idle, whole = many["idle"], one["peak"] - many["idle"]
+    yield Row(
+        "Memory, the client",
+        f"{many['client']:.0f} MB",
+        f"an idle process {idle:.0f} MB; loss {many['loss']:.5f} against {one['loss']:.5f}",
+        "the same loss",
+        math.isclose(many["loss"], one["loss"], rel_tol=1e-3),
+    )
+    for number, peak in enumerate(many["peaks"]):
+        share = (peak - idle) / whole
+        measured = f"{peak - idle:.0f} MB above idle against {whole:.0f} MB for one process"
+        yield Row(f"Memory, worker {number}", f"{share:.0%}", measured, "40%", share <= 0.4)
 
 
-def growth_over_steps(
-    sizes: dict[str, int], path: str, devices: int, loader: str, steps: int
-) -> dict[str, list[float]]:
-    """The loss and the resident megabytes after each tenth of the steps."""
-    transformer.use_virtual_cpus(devices)
-    step = (session_step if loader == "session" else transformer.load_step)(Path(path))
-    losses, resident = [], []
-    for done in range(1, steps + 1):
-        loss = step(transformer.batch(Sizes(**sizes), done))
-        if done % (steps // 10) == 0:
-            losses.append(loss)
-            resident.append(megabytes(os.getpid(), "VmRSS"))
-    return {"losses": losses, "resident": resident}
-
-
-def session_step(path: Path) -> Callable[[dict[str, Array]], float]:
-    session = tf.compat.v1.Session(graph=tf.Graph())
-    with session.graph.as_default():
-        meta = tf.compat.v1.saved_model.load(session, ["serve"], str(path))
-    signature = meta.signature_def["serving_default"]
-
-    def step(batch: dict[str, Array]) -> float:
-        feeds = {info.name: batch[key] for key, info in signature.inputs.items()}
-        return float(session.run(signature.outputs["loss"].name, feeds))
-
-    return step
-
-
-def restore_train_and_save(sizes: dict[str, int], path: str, target: str) -> float:
-    """Returns the last loss."""
-    with tf.compat.v1.Session(target, tf.Graph()) as session:
-        meta = tf.compat.v1.saved_model.load(session, ["serve"], path)
-        signature, saver = meta.signature_def["serving_default"], meta.saver_def
-        for step in range(STEPS):
-            batch = transformer.batch(Sizes(**sizes), step)
-            feeds = {info.name: batch[key] for key, info in signature.inputs.items()}
-            loss = session.run(signature.outputs["loss"].name, feeds)
-        session.run(saver.save_tensor_name, {saver.filename_tensor_name: f"{path}-trained"})
-    return float(loss)
-
-
-def in_one_process(sizes: dict[str, int], path: str) -> dict[str, float]:
-    keep_heap_compact()  # As the workers do.
-    loss = restore_train_and_save(sizes, path, "")
-    return {"loss": loss, "peak": peak_megabytes(os.getpid())}
-
-
-def over_workers(sizes: dict[str, int], path: str, command: str, cluster: str) -> dict[str, object]:
-    with Workers(command, Path(cluster), cpus=1) as workers:
-        workers.wait_until_serving()
-        idle = peak_megabytes(workers.processes[0].pid)
-        loss = restore_train_and_save(sizes, path, workers.target)
-        peaks = [peak_megabytes(process.pid) for process in workers.processes]
-    return {"loss": loss, "idle": idle, "peaks": peaks, "client": peak_megabytes(os.getpid())}
+def memory_growth(inputs: Inputs, scratch: Path) -> Iterator[Row]:
+    model, out = inputs.transformer(TINY), scratch / "out"
+    flags = ["--mesh", "data=2,model=2", "--shard-weights", *model.layouts]
+    graphshard("shard", model.path, "-o", out, *flags)
+    for loader in ("session", "eager"):
+        run = task("memory.growth_over_steps", TINY, out, 4, loader, STEPS)
+        (first, *_, last), losses = run["resident"], run["losses"]
+        yield Row(
+            f"Leaks, {loader}",
+            f"{last - first:+.1f} MB",
+            f"{first:.1f} MB after {STEPS // 10} steps, {last:.1f} MB after {STEPS:,}; "
+            f"loss {losses[0]:.3f}, then {losses[-1]:.3f}",
+            "under 2 MB, and a falling loss",
+            last - first < 2 and losses[-1] < losses[0],
+        )

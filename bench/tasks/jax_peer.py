@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bench.tensorflow_tasks import split_dimension
+from bench.tasks.steps import split_dimension
 from examples import transformer
 from examples.transformer import Sizes, Tensor
 

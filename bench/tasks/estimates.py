@@ -1,4 +1,4 @@
-"""Holds graphshard's estimates against TensorFlow. `./dev bench estimates` has the steps."""
+"""Holds graphshard's estimates against TensorFlow. bench/planning.py has the steps."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bench.estimate_models import DEVICES, EXPORTERS
+from bench.tasks.estimate_models import DEVICES, EXPORTERS
 from examples.transformer import Array
 
 Plan = dict[str, Any]
@@ -118,8 +118,10 @@ def rank_correlation(pairs: list[tuple[float, float]]) -> float:
     return float(np.corrcoef(ranks.T)[0, 1])
 
 
-def compare(plans: list[Plan], memory: list[dict[str, Any]]) -> list[tuple[str, bool]]:
-    """Times the plans. Returns the benchmark's lines, and whether each meets its target."""
+def compare(
+    plans: list[Plan], memory: list[dict[str, Any]]
+) -> list[tuple[str, str, str, str, bool]]:
+    """Times the plans. Returns the fields of the table's rows."""
     lines = []
     times: dict[str, list[tuple[float, float]]] = {}
     for plan, measured in zip(plans, memory, strict=True):
@@ -132,14 +134,14 @@ def compare(plans: list[Plan], memory: list[dict[str, Any]]) -> list[tuple[str, 
             seconds_of(plan),
         )
         times.setdefault(plan["model"], []).append((seconds, taken))
+        what = f"Estimated peak, {plan['model']}, {plan['plan']}"
         text = (
-            f"estimates, {plan['model']}, {plan['plan']}: "
+            f"{peak / 2**20:.0f} MiB against {measured['peak_bytes'] / 2**20:.0f}; "
             f"variables {'exact' if is_exact else 'WRONG'}; "
-            f"peak {peak / 2**20:.0f} MiB against {measured['peak_bytes'] / 2**20:.0f} "
-            f"({error:+.0%}, target 25%); {seconds * 1e3:.0f} ms against {taken * 1e3:.0f}"
+            f"{seconds * 1e3:.0f} ms against {taken * 1e3:.0f}"
         )
-        lines.append((text, is_exact and abs(error) <= 0.25))
+        lines.append((what, f"{error:+.0%}", text, "25%", is_exact and abs(error) <= 0.25))
     overall = rank_correlation([pair for pairs in times.values() for pair in pairs])
     each = ", ".join(f"{name} {rank_correlation(pairs):.2f}" for name, pairs in times.items())
-    text = f"estimates: rank correlation of step times {overall:.2f} (target 0.7); within {each}"
-    return [*lines, (text, overall >= 0.7)]
+    what = "Estimated step times, rank correlation"
+    return [*lines, (what, f"{overall:.2f}", f"within {each}", "0.7", overall >= 0.7)]

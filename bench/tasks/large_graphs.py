@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bench.timing import seconds
+from bench.tasks.timing import seconds
 from examples.transformer import Tensor
 
 v1 = tf.compat.v1
@@ -56,10 +56,13 @@ def resource_calls(nodes: int) -> GraphDef:
     return v1.get_default_graph().as_graph_def()
 
 
-def write_and_time_import(name: str, nodes: int, path: str) -> float:
+def write(name: str, nodes: int, path: str) -> None:
     build = {"tpu_training": tpu_training, "resource_calls": resource_calls}[name]
     with tf.Graph().as_default():
         Path(path).write_bytes(build(nodes).SerializeToString(deterministic=True))
+
+
+def time_import(path: str) -> float:
     with tf.Graph().as_default():
         return seconds(
             lambda: tf.import_graph_def(v1.GraphDef.FromString(Path(path).read_bytes()), name="")

@@ -1,23 +1,23 @@
-"""What the benchmarks do in TensorFlow. Each function runs in a process of its own."""
+"""Exports the transformer, and times its training steps."""
 
 import fnmatch
 from functools import partial
 from pathlib import Path
 
-from bench import peers
-from bench.timing import median_seconds, seconds
+from bench.tasks import peers
+from bench.tasks.timing import median_seconds, seconds
 from examples import transformer
 from examples.transformer import Sizes
 
 
-def export(sizes: dict[str, int], path: str) -> list[str]:
-    """Returns the --layout flags that suit the model."""
+def export(sizes: dict[str, int], path: str) -> dict[str, list[str]]:
     transformer.export(Sizes(**sizes), Path(path))
-    return transformer.layout_flags()
+    return {"layouts": transformer.layout_flags()}
 
 
-def export_shapes(sizes: dict[str, int], path: str) -> list[str]:
-    return transformer.export_shapes(Sizes(**sizes), Path(path))
+def export_shapes(sizes: dict[str, int], path: str) -> dict[str, list[str]]:
+    flags = transformer.export_shapes(Sizes(**sizes), Path(path))
+    return {"flags": flags, "layouts": transformer.layout_flags()}
 
 
 def split_dimension(weight: str) -> int | None:
@@ -34,13 +34,6 @@ def load_and_first_step(sizes: dict[str, int], path: str, devices: int) -> float
     return seconds(lambda: transformer.load_step(Path(path))(inputs))
 
 
-def steady_steps(sizes: dict[str, int], paths: list[str], devices: int) -> list[float]:
-    """Each model's median step."""
-    transformer.use_virtual_cpus(devices)
-    inputs = transformer.batch(Sizes(**sizes))
-    return median_seconds([partial(transformer.load_step(Path(path)), inputs) for path in paths])
-
-
 def peer_step(peer: str, sizes: dict[str, int], data: int, model: int) -> peers.Step:
     if peer == "DTensor":
         return peers.dtensor_step(Sizes(**sizes), data, model, split_dimension)
@@ -53,10 +46,13 @@ def peer_first_step(peer: str, sizes: dict[str, int], data: int, model: int) -> 
     return seconds(peer_step(peer, sizes, data, model))
 
 
-def peer_steady_step(
-    peer: str, sizes: dict[str, int], data: int, model: int, whole: str
+def steady_steps(
+    sizes: dict[str, int], devices: int, paths: list[str], others: list[tuple[str, int, int]]
 ) -> list[float]:
-    """The median steps of the unsharded model and of the peer."""
-    transformer.use_virtual_cpus(data * model)
-    unsharded = partial(transformer.load_step(Path(whole)), transformer.batch(Sizes(**sizes)))
-    return median_seconds([unsharded, peer_step(peer, sizes, data, model)])
+    """The median step of each model, and then of each peer on its mesh."""
+    transformer.use_virtual_cpus(devices)
+    inputs = transformer.batch(Sizes(**sizes))
+    return median_seconds(
+        [partial(transformer.load_step(Path(path)), inputs) for path in paths]
+        + [peer_step(peer, sizes, data, model) for peer, data, model in others]
+    )
