@@ -157,14 +157,12 @@ void FunctionLibrary::place(Node& copy, int device) const {
 
 Node* FunctionLibrary::copy(Node& node, Graph& into) {
   Node* made = into.add_copy(node, short_name(node.name()));
-  bool names_functions = false;
   for (const Attr& attr : node.attrs()) {
     if (attr.key.starts_with('_') && attr.key != "_kernel") made->remove_attr(attr.key);
-    names_functions |= !attr.value.functions().empty();
   }
   if (node.has_attr(kOnHostAttr)) made->set_device(target_.host);
   if (target_.uses_xla && suits_xla(node)) made->set_attr("_XlaCompile", attr::boolean(true));
-  if (names_functions && !has_regions(node)) copy_functions_named_by(node, output_);
+  if (node.may_name_functions() && !has_regions(node)) copy_functions_named_by(node, output_);
   return made;
 }
 

@@ -43,6 +43,10 @@ void RegionEmitter::emit(std::vector<Step> steps, const std::vector<PerDevice>& 
   for (const Step& step : steps) {
     if (step.kind == Step::Kind::kSegment) segments.push_back(reader.read(step.nodes));
   }
+  size_t num_values = args.size();
+  for (const Segment& segment : segments)
+    num_values += segment.outputs.size() + segment.handles.size();
+  values_.reserve(num_values);
   const std::vector<bool> takes_handles = emit_handles(segments);
   size_t segment = 0;
   for (const Step& step : steps) {
@@ -93,7 +97,7 @@ const PerDevice& RegionEmitter::shard_indices(AxisList axes) {
 
 const PerDevice& RegionEmitter::values_of(Value value) {
   if (const auto known = values_.find(value); known != values_.end()) return known->second;
-  Node& node = *value.node;
+  const Node& node = *value.node;
   if (node.is(kShardIndexOp)) return shard_indices(axes_of(node));
   PerDevice made;
   for (int device = 0; device < target_.num_devices() && node.is("VarHandleOp"); ++device) {

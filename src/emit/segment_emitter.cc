@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "emit/host_work.h"
 #include "emit/schedule.h"
 #include "passes/merge_variables.h"
 #include "support/error.h"
@@ -37,41 +38,48 @@ void add_effects(Function& function, std::vector<Node*> effects) {
 
 }  // namespace
 
-EncodedAttr SegmentEmitter::shard_shape(const Node& handle, int device) const {
-  const auto& [variable, layout] = program_.variables[handle.attr(kVariableAttr).integer()];
-  if (layout.is_whole() || !variable.shape.dims) return attr::shape(variable.shape);
-  return attr::shape(
-      StaticShape::of(shard_box(*variable.shape.dims, layout, target_.mesh, device).size));
-}
-
-// Null for a handle of no variable of the model.
-const SegmentEmitter::FirstShard* SegmentEmitter::first_shard(const Node& handle) {
+// Null unless the handle is of a variable that is split.
+const ShardedVariable* SegmentEmitter::split_variable(const Node& handle) const {
   if (!handle.has_attr(kVariableAttr)) return nullptr;
-  FirstShard& first = first_shards_[handle.attr(kVariableAttr).integer()];
-  if (first.shape.bytes.empty()) {
-    first.shape = shard_shape(handle, 0);
-    // The first shard is the longest, and the last the shortest.
-    first.is_like_all = first.shape.bytes == shard_shape(handle, target_.num_devices() - 1).bytes;
+  const ShardedVariable& sharded = program_.variables[handle.attr(kVariableAttr).integer()];
+  return sharded.layout.is_whole() || !sharded.variable.shape.dims ? nullptr : &sharded;
+}
+
+EncodedAttr SegmentEmitter::shard_shape(const Node& handle, int device) const {
+  if (const ShardedVariable* split = split_variable(handle)) {
+    return attr::shape(StaticShape::of(
+        shard_box(*split->variable.shape.dims, split->layout, target_.mesh, device).size));
   }
-  return &first;
+  if (!handle.has_attr(kVariableAttr)) return attr::copy(handle.attr("shape"));
+  return attr::shape(program_.variables[handle.attr(kVariableAttr).integer()].variable.shape);
 }
 
-bool SegmentEmitter::is_even(const Node& handle) {
-  const FirstShard* first = first_shard(handle);
-  return first == nullptr || first->is_like_all;
+// The first shard is the longest, and the last the shortest.
+bool SegmentEmitter::is_even(const Node& handle) const {
+  const ShardedVariable* sharded = split_variable(handle);
+  if (sharded == nullptr) return true;
+  const Mesh& mesh = target_.mesh;
+  const auto is_even_cut = [&](const Layout::Cut& cut) {
+    const int64_t size = (*sharded->variable.shape.dims)[cut.dimension];
+    return cut.split.bound(size, 1, mesh) ==
+           size - cut.split.bound(size, mesh.num_shards(cut.split.axes) - 1, mesh);
+  };
+  return std::all_of(sharded->layout.cuts().begin(), sharded->layout.cuts().end(), is_even_cut);
 }
 
-bool SegmentEmitter::has_even_variables(const Segment& segment) {
+bool SegmentEmitter::has_even_variables(const Segment& segment) const {
   return std::all_of(segment.handles.begin(), segment.handles.end(),
                      [&](const Node* handle) { return is_even(*handle); });
 }
 
-Node* SegmentEmitter::make_handle(Node& handle, int device, Graph& into) {
-  Node* made = library_.copy(handle, into);
-  if (const FirstShard* first = first_shard(handle))
-    made->set_attr("shape", first->is_like_all ? first->shape : shard_shape(handle, device));
-  made->remove_attr("allowed_devices");
-  made->remove_attr("debug_name");
+Node* SegmentEmitter::make_handle(const Node& handle, int device, Graph& into) const {
+  Node* made = into.add(handle.name(), handle.op());
+  made->set_attr("dtype", handle.attr("dtype"));
+  made->set_attr("shape", shard_shape(handle, device));
+  if (!handle.attr("container").string().empty())
+    made->set_attr("container", handle.attr("container"));
+  made->set_attr("shared_name", handle.attr("shared_name"));
+  if (handle.has_attr(kOnHostAttr)) made->set_device(target_.host);
   return made;
 }
 
@@ -172,7 +180,7 @@ std::vector<Function*> SegmentEmitter::handle_makers(std::span<Node* const> hand
     Function*& maker = by_shapes[shapes];
     if (maker == nullptr) {
       maker = &library_.add("variables", [&](Function& f) {
-        for (Node* handle : handles)
+        for (const Node* handle : handles)
           add_output(f, make_handle(*handle, device, f.body())->output());
       });
     }

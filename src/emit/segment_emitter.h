@@ -16,22 +16,19 @@ namespace graphshard {
 class SegmentEmitter {
  public:
   SegmentEmitter(const LocalProgram& program, const Target& target, FunctionLibrary& library)
-      : program_(program),
-        target_(target),
-        library_(library),
-        first_shards_(program.variables.size()) {}
+      : program_(program), target_(target), library_(library) {}
 
   Forms& forms() { return forms_; }
 
   // Whether all devices' shards of the segment's variables have the same shapes.
-  bool has_even_variables(const Segment& segment);
+  bool has_even_variables(const Segment& segment) const;
   // The function to call with the segment's inputs, and then its handles if it takes them.
   Function& function_for(const Segment& segment, bool takes_handles);
   // For each device, a function that gives these handles.
   std::vector<Function*> handle_makers(std::span<Node* const> handles);
 
   // The handle of one device's shard.
-  Node* make_handle(Node& handle, int device, Graph& into);
+  Node* make_handle(const Node& handle, int device, Graph& into) const;
 
  private:
   // What stands, in a function, for the nodes that were copied into it and for other values.
@@ -40,14 +37,10 @@ class SegmentEmitter {
     absl::flat_hash_map<Value, Value> operands;
     absl::flat_hash_map<std::string_view, Value> constants;
   };
-  struct FirstShard {
-    EncodedAttr shape;
-    bool is_like_all = false;
-  };
 
+  const ShardedVariable* split_variable(const Node& handle) const;
   EncodedAttr shard_shape(const Node& handle, int device) const;
-  const FirstShard* first_shard(const Node& handle);
-  bool is_even(const Node& handle);
+  bool is_even(const Node& handle) const;
   void fill(Function& function, const Segment& segment, bool takes_handles);
   void copy_nodes(std::span<Node* const> nodes, Graph& into, Copies& copies);
   Value copy_of(Value value, Graph& into, Copies& copies);
@@ -58,7 +51,6 @@ class SegmentEmitter {
   FunctionLibrary& library_;
   Forms forms_;
   absl::flat_hash_map<uint32_t, Function*> functions_;  // By form.
-  std::vector<FirstShard> first_shards_;                // By variable.
 };
 
 // A loop or a choice that runs within a segment cannot make handles, or learn its device's place,

@@ -15,14 +15,12 @@ std::string_view bytes_of(const Number* first, size_t count = 1) {
   return {reinterpret_cast<const char*>(first), count * sizeof(Number)};
 }
 
-void append_text(std::vector<char>& form, std::string_view text) {
+void append_text(std::string& form, std::string_view text) {
   constexpr size_t kLongestCompared = 4096;
   const auto size = static_cast<uint32_t>(text.size());
   const char* const address = text.data();
   // A large constant is equal only to itself, and its pages stay unread.
-  for (const std::string_view part :
-       {bytes_of(&size), size <= kLongestCompared ? text : bytes_of(&address)})
-    form.insert(form.end(), part.begin(), part.end());
+  form.append(bytes_of(&size)).append(size <= kLongestCompared ? text : bytes_of(&address));
 }
 
 }  // namespace
@@ -37,16 +35,30 @@ uint32_t SegmentReader::number_of(std::string_view form) {
   return forms_.try_emplace(key, forms_.size() + 1).first->second;
 }
 
+uint32_t SegmentReader::spelt_form(const Node& node) {
+  std::string form;
+  append_text(form, node.op());
+  for (const Attr& attr : node.attrs()) {
+    append_text(form, attr.key);
+    append_text(form, attr.value.bytes());
+  }
+  return number_of(form);
+}
+
 uint32_t SegmentReader::form_of(const Node& node) {
   uint32_t& form = notes_[node.id()].form;
   if (form != 0) return form;
-  op_spelling_.clear();
-  append_text(op_spelling_, node.op());
-  for (const Attr& attr : node.attrs()) {
-    append_text(op_spelling_, attr.key);
-    append_text(op_spelling_, attr.value.bytes());
-  }
-  return form = number_of({op_spelling_.data(), op_spelling_.size()});
+  if (node.shared_operation() == nullptr) return form = spelt_form(node);
+  uint32_t& known = operation_forms_[node.shared_operation()];
+  if (known == 0) known = spelt_form(node);
+  return form = known;
+}
+
+SegmentReader::Token SegmentReader::as_operand(const Node& node) {
+  std::optional<Token>& token = notes_[node.id()].as_operand;
+  if (token) return *token;
+  if (node.is(kShardIndexOp) || !is_remade(node)) return token.emplace(Token::kInput);
+  return token.emplace(node.is("Const") ? Token::kConstant : Token::kHandle);
 }
 
 // `detail` is a type or the number of an output.
@@ -58,14 +70,13 @@ void SegmentReader::read_input(Value input, Segment& segment) {
   const Node& source = *input.node;
   if (const Note* member = as_member(source))
     return spell(Token::kMember, member->place, input.index);
-  const bool is_made_here = is_remade(source);
-  if (is_made_here && source.is("Const")) return spell(Token::kConstant, form_of(source));
-  const bool is_handle = is_made_here && source.is("VarHandleOp");
+  const Token token = as_operand(source);
+  if (token == Token::kConstant) return spell(token, form_of(source));
+  const bool is_handle = token == Token::kHandle;
   const auto [entry, is_new] = operand_numbers_.try_emplace(
       input, is_handle ? segment.handles.size() : segment.inputs.size());
   if (is_new) is_handle ? segment.handles.push_back(input.node) : segment.inputs.push_back(input);
-  if (is_handle) return spell(Token::kHandle, entry->second);
-  spell(Token::kInput, entry->second, static_cast<uint32_t>(input.type()));
+  spell(token, entry->second, is_handle ? 0 : static_cast<uint32_t>(input.type()));
 }
 
 void SegmentReader::read_uses(Node& member, Segment& segment) {
@@ -74,6 +85,7 @@ void SegmentReader::read_uses(Node& member, Segment& segment) {
     if (as_member(*use.user) == nullptr)
       leaving.push_back(use.is_control() ? -1 : use.user->inputs()[use.input].index);
   }
+  if (leaving.empty()) return;
   std::sort(leaving.begin(), leaving.end());
   leaving.erase(std::unique(leaving.begin(), leaving.end()), leaving.end());
   for (const int index : leaving) {
@@ -88,7 +100,8 @@ Segment SegmentReader::read(std::span<Node* const> members) {
   spelling_.clear();
   for (uint32_t place = 0; place < members.size(); ++place) {
     Note& note = notes_[members[place]->id()];
-    note = {note.form, reading_, place};
+    note.reading = reading_;
+    note.place = place;
   }
   Segment segment{members};
   for (Node* node : members) {

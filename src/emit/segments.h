@@ -2,6 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -34,15 +35,18 @@ class SegmentReader {
   Segment read(std::span<Node* const> members);
 
  private:
+  enum class Token : uint8_t { kOp, kMember, kConstant, kHandle, kInput, kControl, kLeaving };
   struct Note {
     uint32_t form = 0;     // 0 until it is needed.
     uint32_t reading = 0;  // The last one that had the node as a member,
     uint32_t place = 0;    // and where.
+    std::optional<Token> as_operand;
   };
-  enum class Token : uint8_t { kOp, kMember, kConstant, kHandle, kInput, kControl, kLeaving };
 
   const Note* as_member(const Node& node) const;
+  Token as_operand(const Node& node);
   uint32_t number_of(std::string_view form);
+  uint32_t spelt_form(const Node& node);
   uint32_t form_of(const Node& node);
   void spell(Token token, uint32_t number, uint32_t detail = 0);
   void read_input(Value input, Segment& segment);
@@ -50,11 +54,11 @@ class SegmentReader {
 
   Forms& forms_;
   std::vector<Note> notes_;  // By id.
+  absl::flat_hash_map<const Operation*, uint32_t> operation_forms_;
   uint32_t reading_ = 0;
   // Of the segment that is being read.
   absl::flat_hash_map<Value, uint32_t> operand_numbers_;
   std::vector<uint64_t> spelling_;
-  std::vector<char> op_spelling_;
 };
 
 }  // namespace graphshard
