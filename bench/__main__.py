@@ -18,12 +18,14 @@ estimates  estimated memory and time of 15 plans, against what TensorFlow takes
 Exits 1 if a target is missed.
 """
 
+import os
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench import growth, memory, planning, speed, table
-from bench.inputs import Inputs
+from bench.inputs import REWRITES, Inputs
 
 USUAL = {
     "compile": speed.compile_time,
@@ -42,6 +44,23 @@ BENCHMARKS = USUAL | {
 }
 
 
+def make_usual_inputs(inputs: Inputs) -> None:
+    """On all cores, before anything is timed. The slowest come first."""
+    models = [speed.COMPILED, speed.STARTED, speed.STEPPED, speed.OVER_WORKERS, growth.SPREAD]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        jobs = [
+            *(
+                pool.submit(inputs.rewriting, g, n)
+                for n in growth.NODE_COUNTS[::-1]
+                for g in REWRITES
+            ),
+            *(pool.submit(inputs.weightless_transformer, sizes) for sizes in growth.DEPTHS[::-1]),
+            *(pool.submit(inputs.transformer, sizes) for sizes in models),
+        ]
+    for job in jobs:
+        job.result()
+
+
 def main(names: list[str]) -> int:
     if not set(names) <= set(BENCHMARKS):
         print(__doc__, file=sys.stderr)
@@ -50,6 +69,8 @@ def main(names: list[str]) -> int:
     missed = False
     with tempfile.TemporaryDirectory() as folder:
         inputs = Inputs(Path(folder))
+        if not names:
+            make_usual_inputs(inputs)
         for name in names or USUAL:
             for row in BENCHMARKS[name](inputs, Path(tempfile.mkdtemp(dir=folder))):
                 print(row, flush=True)

@@ -1,17 +1,17 @@
 """How graphshard's time and memory grow with devices and with nodes."""
 
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from bench.inputs import REWRITES, Input, Inputs
-from bench.processes import Run, at_once, graphshard
+from bench.processes import Run, graphshard
 from bench.speed import MESH, REWRITTEN_NODES, RUNS
 from bench.table import Row, duration, ratio
 
 # Its batch has a row for each of the larger mesh's replicas.
 SPREAD = {"layers": 12, "batch": 128}
-FEWER_LAYERS = 8
+DEPTHS = [{"layers": 8}, {"layers": 80}]
+NODE_COUNTS = [REWRITTEN_NODES // 10, REWRITTEN_NODES]
 
 
 def device_growth(inputs: Inputs, scratch: Path) -> Iterator[Row]:
@@ -44,16 +44,10 @@ def node_growth(inputs: Inputs, scratch: Path) -> Iterator[Row]:
         flags = (*flags, *source.flags, *source.layouts)
         return graphshard(command, source.path, "-o", scratch / "out.pb", *flags, runs=RUNS)
 
-    depths = [{"layers": FEWER_LAYERS}, {"layers": 10 * FEWER_LAYERS}]
-    counts = [REWRITTEN_NODES // 10, REWRITTEN_NODES]
-    at_once(
-        [partial(inputs.weightless_transformer, sizes) for sizes in reversed(depths)]
-        + [partial(inputs.rewriting, graph, nodes) for graph in REWRITES for nodes in counts]
-    )
     yield from tenfold(
-        "`shard`", *(run("shard", inputs.weightless_transformer(sizes), *MESH) for sizes in depths)
+        "`shard`", *(run("shard", inputs.weightless_transformer(sizes), *MESH) for sizes in DEPTHS)
     )
     for graph in REWRITES:
         yield from tenfold(
-            f"`{graph}`", *(run("opt", inputs.rewriting(graph, nodes)) for nodes in counts)
+            f"`{graph}`", *(run("opt", inputs.rewriting(graph, nodes)) for nodes in NODE_COUNTS)
         )

@@ -11,8 +11,6 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -40,13 +38,6 @@ def task_and_log(name: str, *arguments: object, **variables: str) -> tuple[Any, 
 
 def task(name: str, *arguments: object, **variables: str) -> Any:
     return task_and_log(name, *arguments, **variables)[0]
-
-
-def at_once(jobs: Sequence[Callable[[], object]]) -> None:
-    """For work that is not timed."""
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for running in [pool.submit(job) for job in jobs]:
-            running.result()
 
 
 @dataclasses.dataclass(frozen=True)

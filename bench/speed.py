@@ -5,11 +5,10 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from bench.inputs import REWRITES, Inputs
-from bench.processes import COMMAND, at_once, graphshard, task, task_and_log
+from bench.processes import COMMAND, graphshard, task, task_and_log
 from bench.table import Row, duration, not_measured, ratio, speed_up
 from examples.local_cluster import why_no_private_network, write_cluster
 
@@ -86,7 +85,6 @@ def worker_speed_up(inputs: Inputs, scratch: Path) -> Iterator[Row]:
 
 
 def rewrite_time(inputs: Inputs, scratch: Path) -> Iterator[Row]:
-    at_once([partial(inputs.rewriting, graph, REWRITTEN_NODES) for graph in REWRITES])
     for graph in REWRITES:
         source = inputs.rewriting(graph, REWRITTEN_NODES)
         ours = graphshard("opt", source.path, "-o", scratch / "out.pb", *source.flags, runs=RUNS)

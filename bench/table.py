@@ -34,7 +34,7 @@ def duration(seconds: float) -> str:
 def speed_up(what: str, ours: float, theirs: float, peer: str, target: int = 0) -> Row:
     return Row(
         what,
-        f"{theirs / ours:.1f}x faster",
+        f"{theirs / ours:.1f}x as fast",
         f"{duration(ours)} against {duration(theirs)} for {peer}",
         f"{target}x" if target else "",
         theirs >= target * ours,
@@ -47,15 +47,18 @@ def ratio(what: str, value: float, measured: str, most: float | None = None) -> 
     return Row(what, f"{value:.2f}x", measured, f"at most {most:g}x", value <= most)
 
 
-def version_of(package: str) -> str:
-    return metadata.version(metadata.packages_distributions()[package][0])
+def version_of(*names: str) -> str:
+    """Of the first package that is installed."""
+    found = (package.version for name in names for package in metadata.distributions(name=name))
+    return next(found, "absent")
 
 
 def machine() -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gigabytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    tensorflow = version_of("tensorflow", "tensorflow-cpu")
     return (
         f"Measured on {len(os.sched_getaffinity(0))} cores of {(names or [platform.machine()])[0]} "
-        f"with {gigabytes:.0f} GiB of memory,\nwith TensorFlow {version_of('tensorflow')} and "
-        f"JAX {version_of('jax')}."
+        f"with {gigabytes:.0f} GiB of memory,\n"
+        f"with TensorFlow {tensorflow} and JAX {version_of('jax')}."
     )
