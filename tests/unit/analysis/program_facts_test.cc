@@ -18,13 +18,14 @@ class Inferred {
     const Value y = module_->graph().find_tensor("y");
     entry_ = extract_entry(*module_, "entry", feeds, {&y, 1});
     program_.entries.push_back({"entry", entry_});
-    build_regions(*entry_);
+    build_regions(program_);
     simplify_program(program_);
     facts_ = std::make_unique<ProgramFacts>(program_);
   }
 
   Node* node(std::string_view name) const { return entry_->body().find(name); }
   const Dims& sizes(std::string_view name) const { return facts_->of(node(name)->output()).dims; }
+  const Rule& rule(std::string_view name) const { return facts_->rule(*node(name)); }
   const Dims& result() const { return facts_->of(entry_->results()[0]->input(0)).dims; }
 
  private:
@@ -101,6 +102,80 @@ TEST(Notation, RefusesPatternsThatCannotBeMatched) {
   for (const char* text : {"... i ... -> i", "i -> * i k -> * i", "i * -> i"})
     EXPECT_TRUE(contains(error_of([&] { Notation{text}; }), "may have one ..."));
   EXPECT_TRUE(contains(error_of([] { Notation{"(i j) -> _ j)"}; }), "stray )"));
+}
+
+TEST(ProgramFacts, NodesShareARuleOnlyIfTheirOperandsAreAlike) {
+  const Inferred inferred(R"(
+    x = Placeholder() dtype=float32 shape=shape[4,6]
+    rows = Const() dtype=int32 value=int32[]{0}
+    columns = Const() dtype=int32 value=int32[]{1}
+    negated = Neg(x)
+    a = Sum(x, rows)
+    b = Sum(negated, rows)
+    c = Sum(x, columns)
+    y = ConcatV2(a, b, c, rows)
+  )");
+  EXPECT_EQ(&inferred.rule("a"), &inferred.rule("b"));
+  EXPECT_NE(&inferred.rule("a"), &inferred.rule("c"));
+  EXPECT_EQ(inferred.result(), Dims{16});
+}
+
+TEST(ProgramFacts, NodesThatAreAlikeEachGetTheirOwnUnknownSize) {
+  const Inferred inferred(R"(
+    p = Placeholder() dtype=bool shape=shape[5]
+    q = Placeholder() dtype=bool shape=shape[5]
+    axis = Const() dtype=int32 value=int32[]{0}
+    a = Where(p)
+    b = Where(q)
+    y = ConcatV2(a, b, axis)
+  )");
+  EXPECT_NE(inferred.sizes("a")[0], inferred.sizes("b")[0]);
+}
+
+TEST(ProgramFacts, OneOfTwoLikeVariablesMayChangeItsShape) {
+  const Inferred inferred(R"(
+    x = Placeholder() dtype=float32 shape=shape[3]
+    v = VarHandleOp() dtype=float32 shape=shape[2] shared_name="v"
+    w = VarHandleOp() dtype=float32 shape=shape[2] shared_name="w"
+    grow = AssignVariableOp(w, x)
+    a = ReadVariableOp(v) dtype=float32
+    b = ReadVariableOp(w, ^grow) dtype=float32
+    axis = Const() dtype=int32 value=int32[]{0}
+    y = ConcatV2(a, b, axis)
+  )");
+  EXPECT_EQ(inferred.sizes("a"), Dims{2});
+  EXPECT_FALSE(inferred.sizes("b")[0].is_static());
+}
+
+TEST(Tidy, AFunctionThatIsReachedTwiceStaysWholeForItsSecondCall) {
+  const Inferred inferred(R"(
+    x = Placeholder() dtype=float32 shape=shape[3]
+    first = PartitionedCall(x) f=@outer Tout=[float32]
+    y = PartitionedCall(first) f=@outer Tout=[float32]
+    function outer(x: float32) {
+      call = PartitionedCall(x) f=@inner Tout=[float32]
+      return y: float32 = call
+    }
+    function inner(x: float32) {
+      negated = Neg(x)
+      return y: float32 = negated
+    }
+  )");
+  EXPECT_EQ(inferred.node("y/call/negated")->input(0).node, inferred.node("first/call/negated"));
+}
+
+TEST(Tidy, MergesOnlyTheConstantsThatNoLayoutSplits) {
+  const Inferred inferred(R"(
+    one = Const() dtype=float32 value=float32[]{1}
+    also_one = Const() dtype=float32 value=float32[]{1}
+    row = Const() dtype=float32 value=float32[2]{1, 2}
+    same_row = Const() dtype=float32 value=float32[2]{1, 2}
+    a = Mul(row, one)
+    b = Mul(same_row, also_one)
+    y = AddV2(a, b)
+  )");
+  EXPECT_EQ(inferred.node("a")->input(1), inferred.node("b")->input(1));
+  EXPECT_NE(inferred.node("a")->input(0), inferred.node("b")->input(0));
 }
 
 TEST(Tidy, InliningKeepsTheOrderOfSideEffects) {

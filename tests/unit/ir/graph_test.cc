@@ -43,6 +43,50 @@ TEST(Graph, AttrsFallBackOnDefaultsAndTheLastEntryWins) {
   EXPECT_TRUE(node.attr("transpose_b").boolean());
 }
 
+TEST(Graph, AChangeToOneNodeSparesThoseThatAreAlike) {
+  const auto module = parse_graph(R"(
+    a = Placeholder() dtype=float32 shape=shape[2]
+    b = Placeholder() dtype=float32 shape=shape[2]
+    c = Placeholder() dtype=float32 shape=shape[2])");
+  Graph& graph = module->graph();
+  ASSERT_NE(graph.find("a")->shared_operation(), nullptr);
+  ASSERT_EQ(graph.find("a")->shared_operation(), graph.find("b")->shared_operation());
+  EXPECT_EQ(graph.find("b")->output().type(), DataType::kFloat);
+  graph.add_copy(*graph.find("a"), "d")->set_op("PlaceholderV2");
+  graph.find("b")->set_attr("dtype", attr::type(DataType::kInt32));
+  graph.find("c")->remove_attr("shape");
+  EXPECT_EQ(graph.find("a")->output().type(), DataType::kFloat);
+  EXPECT_EQ(graph.find("b")->output().type(), DataType::kInt32);
+  EXPECT_EQ(print_text_form(*module), canonical(R"(
+    a = Placeholder() dtype=float32 shape=shape[2]
+    b = Placeholder() dtype=int32 shape=shape[2]
+    c = Placeholder() dtype=float32
+    d = PlaceholderV2() dtype=float32 shape=shape[2])"));
+}
+
+TEST(Graph, AScratchModuleLeavesNothingInItsLender) {
+  const auto module = parse_graph("a = Placeholder() dtype=float32 shape=shape[2]");
+  Node& a = *module->graph().find("a");
+  {
+    const std::unique_ptr<Module> scratch = module->scratch_sibling();
+    for (int i = 0; i < 3; ++i) scratch->graph().add_copy(a, "copy")->remove_attr("shape");
+    EXPECT_EQ(scratch->graph().add_copy(a, "copy")->num_outputs(), 1);
+  }
+  EXPECT_EQ(a.output().type(), DataType::kFloat);
+  a.remove_attr("shape");
+  EXPECT_EQ(print_text_form(*module), canonical("a = Placeholder() dtype=float32"));
+}
+
+TEST(Graph, NamesThatWereNotListedAreWrittenUnique) {
+  Module module;
+  Function& function = *module.add_function("f");
+  function.body().stop_listing_names();
+  const Value x = function.add_arg("x", DataType::kFloat)->output();
+  Builder builder(function.body());
+  function.add_result("y", builder.op("Neg", {builder.op("Neg", {x})}));
+  EXPECT_TRUE(contains(print_text_form(module), "Neg_1 = Neg(Neg)"));
+}
+
 TEST(Graph, ALongChainNeedsNoRecursion) {
   Module module;
   Builder builder(module.graph());
