@@ -168,6 +168,8 @@ class WireLoader {
     node->keep_device(device);
     node->keep_source(bytes);
     node->may_have_other_fields_ = has_other_fields;
+    if (op.starts_with('_') && (is_function_arg(*node) || is_function_result(*node)))
+      fail_at(*node, "only a function's signature can declare its arguments and results");
     claim(node);
     connect_to_earlier_nodes(*node);
   }
@@ -213,9 +215,23 @@ class WireLoader {
     add_edges(user, input, source_named(user, input.node));
   }
 
+  // The writer leaves out ":0" at the top level, and names the output in a function.
+  void check_can_be_respelled(const Node& user, const InputName& input, const Node& source) const {
+    if (graph_.function() != nullptr) {
+      if (source.signature() == nullptr)
+        fail_at(user, "its input '{}' must name an output, as {} is unknown", input.text,
+                source.op());
+    } else if (input.node != input.text && split_tensor_name(input.node).first != input.node) {
+      fail_at(source, "its name is that of a tensor");
+    }
+  }
+
   void add_edges(Node& user, const InputName& input, Node* source) {
     if (input.text.starts_with('^')) return user.link_control(source);
-    if (!input.output) return user.add_input({source, input.index});
+    if (!input.output) {
+      check_can_be_respelled(user, input, *source);
+      return user.add_input({source, input.index});
+    }
     const OpSignature* op = source->signature();
     if (op == nullptr) {
       const std::string_view spelling = input.text.substr(input.node.size() + 1);

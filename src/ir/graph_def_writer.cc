@@ -70,8 +70,6 @@ void write_arg_attrs(Function& function, WireWriter& out) {
 }
 
 void write_function(Function& function, WireWriter& out) {
-  function.body().settle_names();
-  legalize_arg_nodes(function);
   const OpSignature& op = function.signature();
   NodeWriter nodes(function.body());
   WireWriter signature;
@@ -111,6 +109,12 @@ void write_function(Function& function, WireWriter& out) {
 }
 
 void write_library(const std::vector<Function*>& functions, WireWriter& out) {
+  // All first, as a call by name spells its callee's results.
+  for (Function* function : functions) {
+    if (function->is_untouched()) continue;
+    function->body().settle_names();
+    legalize_arg_nodes(*function);
+  }
   for (Function* function : functions) {
     if (function->is_untouched()) {
       out.bytes(1, function->source_bytes());

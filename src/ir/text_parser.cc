@@ -1,6 +1,7 @@
 // The text becomes a GraphDef, so that there is one reader. A first reading finds what the text
 // leaves out, and a second one takes the completed graph.
 #include <algorithm>
+#include <map>
 
 #include "ir/graph_def.h"
 #include "ir/implied_attrs.h"
@@ -211,6 +212,7 @@ TextFile parse_lines(std::string_view text) {
   size_t number = 0;
   for (const std::string_view line : split(text, '\n')) {
     ++number;
+    if (line.find('\0') != std::string_view::npos) fail("line {}: it holds a zero byte", number);
     TextScanner in(line);
     if (in.at_end()) continue;
     try {
@@ -294,13 +296,22 @@ bool complete_result_types(FunctionBlock& function, Function& draft) {
   return changed;
 }
 
-void lengthen_spelling(std::string& input, const Graph& draft) {
+using BlocksByName = std::map<std::string_view, const FunctionBlock*>;
+
+void lengthen_spelling(std::string& input, const Graph& draft, const BlocksByName& blocks) {
   const Value source = draft.find_tensor(input);
-  if (source) input = spell_in_function(source);
+  if (!source) return;
+  input = spell_in_function(source);
+  // The draft has legal names for a callee's results; the file keeps those of the text.
+  const Function* callee = source.node->function_as_op();
+  if (callee == nullptr || source.index >= source.node->num_outputs()) return;
+  input = fmt::format("{}:{}:0", source.node->name(),
+                      blocks.at(callee->name())->results[source.index].name);
 }
 
-void complete(TextFile& file, Module& draft) {
+void complete(TextFile& file, const BlocksByName& blocks, Module& draft) {
   read_graph_def(draft.arena().adopt(encode_file(file)), draft);
+  draft.graphs();  // Reads every body while the results have the text's names.
   for (bool changed = true; changed;) {
     changed = false;
     for (FunctionBlock& block : file.functions) {
@@ -313,26 +324,26 @@ void complete(TextFile& file, Module& draft) {
   for (FunctionBlock& block : file.functions) {
     const Graph& body = draft.find_function(block.name)->body();
     for (NodeLine& node : block.nodes) {
-      for (std::string& input : node.inputs) lengthen_spelling(input, body);
+      for (std::string& input : node.inputs) lengthen_spelling(input, body, blocks);
     }
-    for (ResultLine& result : block.results) lengthen_spelling(result.source, body);
+    for (ResultLine& result : block.results) lengthen_spelling(result.source, body, blocks);
   }
 }
 
-void refuse_twin_functions(const TextFile& file) {
-  std::vector<std::string_view> names;
-  for (const FunctionBlock& function : file.functions) names.push_back(function.name);
-  std::sort(names.begin(), names.end());
-  const auto twin = std::adjacent_find(names.begin(), names.end());
-  if (twin != names.end()) fail("two functions are named '{}'", *twin);
+BlocksByName blocks_by_name(const TextFile& file) {
+  BlocksByName blocks;
+  for (const FunctionBlock& block : file.functions) {
+    if (!blocks.emplace(block.name, &block).second)
+      fail("two functions are named '{}'", block.name);
+  }
+  return blocks;
 }
 
 }  // namespace
 
 void parse_text_form(std::string_view text, Module& module) {
   TextFile file = parse_lines(text);
-  refuse_twin_functions(file);
-  complete(file, *module.sibling());
+  complete(file, blocks_by_name(file), *module.sibling());
   read_graph_def(module.arena().adopt(encode_file(file)), module);
 }
 

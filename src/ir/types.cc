@@ -62,8 +62,9 @@ int byte_size(DataType type) {
 
 std::string type_name(DataType type) {
   const size_t number = base_number(type);
-  const std::string base =
-      number < kTypes.size() ? std::string(kTypes[number].name) : fmt::format("dtype{}", number);
+  const std::string base = number < kTypes.size()
+                               ? std::string(kTypes[number].name)
+                               : fmt::format("dtype{}", static_cast<int>(number));
   return is_ref(type) ? base + "_ref" : base;
 }
 
@@ -75,8 +76,10 @@ std::optional<DataType> parse_type(std::string_view name) {
   for (size_t i = 0; i < kTypes.size(); ++i) {
     if (kTypes[i].name == name) number = i;
   }
-  if (!number || *number < 0 || *number > kRefOffset) return std::nullopt;
-  return static_cast<DataType>(*number + (ref ? kRefOffset : 0));
+  const int offset = ref ? kRefOffset : 0;
+  if (!number || *number < (ref ? 0 : INT32_MIN) || *number > INT32_MAX - offset)
+    return std::nullopt;
+  return static_cast<DataType>(*number + offset);
 }
 
 StaticShape StaticShape::decode(std::string_view tensor_shape_proto) {

@@ -74,7 +74,19 @@ bool load_functions(Module& module) {
   return accepts([&] { module.graphs(); });
 }
 
+// A few bytes can name a million edges, which is allowed but slow.
+bool is_small(Module& module) {
+  constexpr int kMostInputs = 1000;
+  for (const Graph* graph : module.graphs()) {
+    for (const Node* node : graph->nodes()) {
+      if (node->num_inputs() > kMostInputs) return false;
+    }
+  }
+  return true;
+}
+
 void check_module(Module& module) {
+  if (!is_small(module)) return;
   accepts([&] { decode_attrs(module); });
   if (!accepts([&] { verify_module(module); })) return;
   check_reads_back(module, write_graph_def, read_graph_def, "a GraphDef reads back");

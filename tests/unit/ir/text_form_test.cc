@@ -67,5 +67,40 @@ TEST(TextForm, EncodedFieldsCannotOverruleTheText) {
   EXPECT_TRUE(contains(parse_error(R"(a = NoOp extra"Mgk=")"), "line 1: encoded bytes are not"));
 }
 
+TEST(TextForm, RefusesWhatWouldBeWrittenAsAnotherGraph) {
+  EXPECT_TRUE(
+      contains(parse_error("a = C\n\"a:1\" = C\nb = C(a:1:0)"), "name is that of a tensor"));
+  EXPECT_TRUE(contains(parse_error("function f() {\na = C\nreturn a\n}"), "must name an output"));
+  for (const std::string op : {"_Arg", "_Retval", "_ControlRetval"})
+    EXPECT_TRUE(contains(parse_error("function f() {\na = " + op + "\n}"), "only a function's"));
+  EXPECT_TRUE(contains(parse_error({"a = NoOp\0(b)", 12}), "line 1: it holds a zero byte"));
+}
+
+TEST(TextForm, AnyTypeReadsBack) {
+  for (const int number : {INT32_MIN, -3, 100, 101, 250, INT32_MAX})
+    EXPECT_EQ(parse_type(type_name(DataType{number})), DataType{number});
+}
+
+TEST(TextForm, ACallKeepsItsOutputWhenResultsGetLegalNames) {
+  const auto module = parse_graph(R"(
+    function caller(x: int32) {
+      call = callee(x)
+      return call
+    }
+    function callee(x: int32) {
+      return R = x, r = x
+    })");
+  const auto output_taken = [](Module& read) {
+    return read.find_function("caller")->results()[0]->input(0).index;
+  };
+  EXPECT_EQ(output_taken(*module), 0);
+  for (Function* function : module->functions()) function->set_stateful(true);
+  module->find_function("caller")->body().find("call")->set_device("/device:CPU:0");
+  const std::string written = write_graph_def(*module);
+  Module again;
+  read_graph_def(written, again);
+  EXPECT_EQ(output_taken(again), 0);
+}
+
 }  // namespace
 }  // namespace graphshard
