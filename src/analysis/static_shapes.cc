@@ -124,8 +124,8 @@ class StaticShapes::Walk {
       std::copy_n(&facts_[earlier->second], results.size(), results.begin());
       return;
     }
-    infer(node, results);
-    if (is_plain && std::all_of(results.begin(), results.end(), is_plain_tensor))
+    if (infer(node, results) && is_plain &&
+        std::all_of(results.begin(), results.end(), is_plain_tensor))
       answers_[question_] = first;
   }
 
@@ -163,20 +163,22 @@ class StaticShapes::Walk {
     return true;
   }
 
-  void infer(Node& node, std::span<Facts> results) {
-    if (visit_without_description(node, results)) return;
+  // Returns whether the results hold for like nodes. A stateful op may look at its neighbours.
+  bool infer(Node& node, std::span<Facts> results) {
+    if (visit_without_description(node, results)) return true;
     // A description would refuse these by an exception, which is slow.
     const auto has_rank = [](const Facts* operand) { return operand->has_rank; };
     try {
       if (std::all_of(operands_.begin(), operands_.end(), has_rank) || node.is("Reshape") ||
           node.op().starts_with("Shape")) {
-        infer_node(node, operands_, results, symbols_, variables_);
-        return;
+        return infer_node(node, operands_, results, symbols_, variables_).is_general ||
+               !node.is_stateful();
       }
     } catch (const Error&) {
       std::fill(results.begin(), results.end(), Facts());
     }
     infer_whole_node(node, operands_, results, symbols_, "");
+    return true;
   }
 
   bool visit_without_description(Node& node, std::span<Facts> results) {

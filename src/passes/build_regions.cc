@@ -72,7 +72,9 @@ class RegionBuilder {
                   kMostInlinedNodes);
         }
         const bool moves = is_original && mentions_[callee] == 1;
-        add(moves ? inline_only_call(node) : inline_call(node), moves && !was_rewritten);
+        // A function that is passed as an attr is named once, however often the callee calls it.
+        const bool stay_original = moves && !was_rewritten && functions_named_by(node).size() == 1;
+        add(moves ? inline_only_call(node) : inline_call(node), stay_original);
       }
     }
   }

@@ -114,6 +114,7 @@ class Simplifier {
     order_.note_and_unlink(region, nodes);
     ConstantMerger constants;
     for (Node* node : nodes) {
+      node->remove_attr(kVariableAttr);  // A number from the file means nothing here.
       constants.visit(*node);
       if (has_regions(*node)) forward_unchanged_values(*node);
       // What it prints is gathered, but what passes through it need not be.

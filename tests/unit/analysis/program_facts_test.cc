@@ -1,5 +1,6 @@
 #include "analysis/program_facts.h"
 
+#include "analysis/static_shapes.h"
 #include "graph_testing.h"
 #include "ops/notation.h"
 #include "passes/tidy.h"
@@ -96,6 +97,51 @@ TEST(ProgramFacts, AnErrorGivesTheChainOfCalls) {
   EXPECT_TRUE(contains(message, "node 'product' (MatMul) in function 'inner'"));
   EXPECT_TRUE(
       contains(message, "called by node 'layer' in function 'outer'\n  called by node 'y'"));
+}
+
+TEST(StaticShapes, RestoresThatAreAlikeTakeTheShapesOfTheirOwnVariables) {
+  const auto module = parse_graph(R"(
+    path = Const() value=string[]{"model"}
+    keys = Const() value=string[1]{"key"}
+    v = VarHandleOp() dtype=float32 shape=shape[2]
+    w = VarHandleOp() dtype=float32 shape=shape[3]
+    a = RestoreV2(path, keys, keys) dtypes=[float32]
+    b = RestoreV2(path, keys, keys) dtypes=[float32]
+    to_v = AssignVariableOp(v, a)
+    to_w = AssignVariableOp(w, b)
+  )");
+  const StaticShapes shapes(module->graph());
+  EXPECT_EQ(shapes.of(module->graph().find_tensor("a")).to_string(), "[2]");
+  EXPECT_EQ(shapes.of(module->graph().find_tensor("b")).to_string(), "[3]");
+}
+
+TEST(Tidy, AFunctionThatIsPassedOnceMayBeCalledTwice) {
+  const auto module = parse_graph(R"(
+    x = Const() value=float32[]{1}
+    y = PartitionedCall(x) f=@twice(g=@negate) Tout=[float32]
+    function twice(a: float32) {
+      b = PartitionedCall(a) f=$g Tout=[float32]
+      c = PartitionedCall(b) f=$g Tout=[float32]
+      return r: float32 = c
+    }
+    function negate(a: float32) {
+      minus = Neg(a)
+      return r: float32 = minus
+    }
+  )");
+  const Value y = module->graph().find_tensor("y");
+  Program program{module.get(), {{"entry", extract_entry(*module, "entry", {}, {&y, 1})}}};
+  build_regions(program);
+  for (const char* name : {"y/b/minus", "y/c/minus"})
+    EXPECT_NE(program.entries[0].function->body().find(name), nullptr) << name;
+}
+
+TEST(Tidy, NumbersVariablesWhateverTheFileSays) {
+  const Inferred inferred(R"(
+    v = VarHandleOp() dtype=float32 shape=shape[2] shared_name="v" _variable=70000
+    y = ReadVariableOp(v) dtype=float32
+  )");
+  EXPECT_EQ(inferred.result(), Dims{2});
 }
 
 TEST(Notation, RefusesPatternsThatCannotBeMatched) {
