@@ -2,15 +2,10 @@
 
 #include "analysis/node_inference.h"
 #include "ir/diagnostics.h"
+#include "ir/verifier.h"
 #include "ops/description.h"
 
 namespace graphshard {
-namespace {
-
-constexpr int kMostTensors = 8'000'000;
-
-}  // namespace
-
 ProgramFacts::ProgramFacts(const Program& program) : program_(program) {
   for (const Entry& entry : program.entries) lay_out(*entry.function);
   std::fill(facts_.begin(), facts_.end(), intern({}));
@@ -34,8 +29,7 @@ void ProgramFacts::lay_out(Function& function) {
   Region region{region_order(function), std::vector<NodeSlots>(graph.id_limit())};
   for (const Node* node : region.order) {
     region.slots[node->id()] = {&no_outcome_, static_cast<uint32_t>(facts_.size())};
-    if (std::ssize(facts_) + node->num_outputs() > kMostTensors)
-      fail_at(*node, "the model has more than {} tensors", kMostTensors);
+    check_tensor_count(*node, facts_.size());
     for (int i = 0; i < node->num_outputs(); ++i) facts_.push_back(nullptr);
     for (Function* inner : regions_of(*node)) {
       tree_.add(inner->body(), graph);

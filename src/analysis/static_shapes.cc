@@ -6,6 +6,7 @@
 #include "analysis/node_inference.h"
 #include "ir/module.h"
 #include "ir/traversal.h"
+#include "ir/verifier.h"
 #include "support/error.h"
 #include "support/huge_pages.h"
 #include "support/text.h"
@@ -83,12 +84,17 @@ class StaticShapes::Walk {
     } catch (const Error&) {
       return;
     }
+    size_t count = 0;
+    for (const Node* node : order) {
+      check_tensor_count(*node, count);
+      count += node->num_outputs();
+    }
+    facts_.reserve(count);
+    prefer_huge_pages(facts_.data(), count * sizeof(Facts));
     // A loop's Merge is first taken to keep the shape that it enters with.
     do {
       facts_.clear();
       answers_.clear();
-      facts_.reserve(2 * order.size());
-      prefer_huge_pages(facts_.data(), facts_.capacity() * sizeof(Facts));
       std::fill(first_result_.begin(), first_result_.end(), kNotReached);
       for (Node* node : order) visit(*node);
     } while (widen_merges(order));

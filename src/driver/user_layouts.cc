@@ -1,5 +1,6 @@
 #include "driver/user_layouts.h"
 
+#include "ir/verifier.h"
 #include "spmd/partition.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -75,6 +76,7 @@ void UserLayouts::mark_region(Function& region, std::vector<std::string>& seen) 
     if (is_function_result(*node) || has_regions(*node) ||
         (is_function_arg(*node) && !node->has_attr(kFedShapeAttr)))
       continue;
+    check_tensor_count(*node, seen.size());
     for (const Value tensor : node->outputs()) {
       if (tensor.type() == DataType::kResource || is_ref(tensor.type())) continue;
       // By its name in its own function, or by the path of calls that leads to it.

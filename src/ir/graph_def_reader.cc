@@ -244,7 +244,9 @@ class WireLoader {
       } else if (input.has_index) {
         return user.add_input({source, first + input.index});
       } else {
-        for (int i = 0; i < source->arg_length(arg); ++i) user.add_input({source, first + i});
+        const int length = source->arg_length(arg);
+        module_.claim_room_for_list(user, length * (sizeof(Value) + sizeof(Use)));
+        for (int i = 0; i < length; ++i) user.add_input({source, first + i});
         return;
       }
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ir/diagnostics.h"
 #include "ir/graph_def.h"
 #include "ir/operation_table.h"
 #include "support/error.h"
@@ -194,6 +195,13 @@ void Module::add_room_for_nodes() {
   void* room = arena_->allocate<char>(bytes);
   next_node_ = static_cast<Node*>(std::align(alignof(Node), kNodes * sizeof(Node), room, bytes));
   end_of_nodes_ = next_node_ + kNodes;
+}
+
+void Module::claim_room_for_list(const Node& node, size_t bytes) {
+  constexpr size_t kMostMebibytes = 128;
+  list_bytes_ += bytes;
+  if (list_bytes_ > kMostMebibytes << 20U)
+    fail_at(node, "the lists of the model's tensors take more than {} MiB", kMostMebibytes);
 }
 
 std::unique_ptr<Module> Module::sibling() const {

@@ -144,6 +144,8 @@ class Module {
     return next_node_++;
   }
   void add_room_for_nodes();
+  // A few bytes can claim a list of a million tensors. An error once such lists take too much.
+  void claim_room_for_list(const Node& node, size_t bytes);
   uint32_t next_graph_number() { return graph_count_++; }
   Function* adopt(std::string_view name, std::string_view source_bytes);
   std::string unused_function_name(std::string_view base);
@@ -153,6 +155,7 @@ class Module {
   Node* next_node_ = nullptr;
   Node* end_of_nodes_ = nullptr;
   uint32_t graph_count_ = 0;
+  size_t list_bytes_ = 0;
   std::unique_ptr<Tables> tables_;
   std::unique_ptr<Graph> graph_;
 };

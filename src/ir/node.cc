@@ -230,6 +230,8 @@ std::span<const DataType> Node::find_output_types() const {
     }
   }
   ArenaVector<DataType>& kept = operation_->output_types;
+  if (types.size() > kept.size())
+    module().claim_room_for_list(*this, types.size() * sizeof(DataType));
   kept.clear();
   kept.reserve(*operation_->arena, types.size());
   for (const DataType type : types) kept.push_back(*operation_->arena, type);

@@ -89,6 +89,12 @@ void verify_nodes(const Graph& graph) {
   }
 }
 
+void check_tensor_count(const Node& node, size_t count) {
+  constexpr size_t kMostTensors = 8'000'000;
+  if (count + node.output_types().size() > kMostTensors)
+    fail_at(node, "the model has more than {} tensors", kMostTensors);
+}
+
 void verify_module(Module& module) {
   for (const Graph* graph : module.graphs()) {
     for (const Node* node : topological_order(*graph)) {

@@ -9,6 +9,10 @@ namespace graphshard {
 void verify_node(const Node& node);
 void verify_nodes(const Graph& graph);
 
+// For work that keeps something for each tensor: an error if the node's, with `count` others, are
+// too many.
+void check_tensor_count(const Node& node, size_t count);
+
 // Checks every node of every graph, the functions that they name, and that only TF1 loops form
 // cycles. Raises an Error at the first fault.
 void verify_module(Module& module);

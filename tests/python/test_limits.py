@@ -4,6 +4,7 @@ import gzip
 
 import pytest
 from capped import run_capped
+from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
@@ -44,6 +45,23 @@ def functions(depth, body):
         own = body.replace("NEXT", f"f{i + 1}") if i < depth else "b = Neg(a)"
         text += f"function f{i}(a: float32) {{\n{own}\nreturn r: float32 = b\n}}\n"
     return text + "function test(a: float32) {\nreturn a\n}\n"
+
+
+def wide_splits(count):
+    graph = GraphDef()
+    for i in range(count):
+        graph.node.add(name=f"s{i}", op="Split").attr["num_split"].i = 10**6 - i
+    return graph.SerializeToString()
+
+
+def whole_lists(count):
+    """In a function, an input without a number stands for all of a list."""
+    graph = GraphDef(node=[NodeDef(name="x", op="NoOp")])
+    function = graph.library.function.add(signature={"name": "f"})
+    function.node_def.add(name="s", op="Split").attr["num_split"].i = 10**6
+    for i in range(count):
+        function.node_def.add(name=f"sum{i}", op="AddN", input=["s:output"])
+    return graph.SerializeToString()
 
 
 def nested_attrs(depth):
@@ -103,6 +121,13 @@ REFUSED = {
         chain(9, "c{i} = Split(zero, c{last}) num_split=1000000"),
         "more than 8000000 tensors",
     ),
+    "tensors whose shapes are wanted": (
+        [*SHARD, "--feed", "c0"],
+        chain(3000, "c{i} = Split(zero, c{last}) num_split=1000000"),
+        "more than 8000000 tensors",
+    ),
+    "lists of outputs": (["inspect"], wide_splits(3000), "take more than 128 MiB"),
+    "lists of inputs": (["inspect"], whole_lists(3000), "take more than 128 MiB"),
     "packed": (["inspect"], f"y = Const value=int32[{HUGE}]packed{{1}}", "has 1 elements"),
     "calls": (SHARD, functions(1100, CALL), "functions are nested more than 1000 deep"),
     "calls in a pass": (INLINE, functions(1100, CALL), "functions are nested more than 1000 deep"),
