@@ -4,7 +4,6 @@
 #include <absl/container/flat_hash_set.h>
 
 #include "ir/diagnostics.h"
-#include "ir/traversal.h"
 
 namespace graphshard {
 namespace {
@@ -74,15 +73,6 @@ FlowOp flow_op(const Node& node) {
   if (op == "LoopCond") return FlowOp::kLoopCond;
   if (op == "ControlTrigger") return FlowOp::kControlTrigger;
   return FlowOp::kNone;
-}
-
-Value skip_identities(Value value) {
-  // Only a cycle is longer than its graph.
-  for (size_t steps = value.node->graph().size(); steps > 0; --steps) {
-    if (!value.node->is("Identity") && !value.node->is("RefIdentity")) return value;
-    value = value.node->input(0);
-  }
-  fail_at(*value.node, "it is part of a cycle");
 }
 
 LoopFrames::LoopFrames(const Graph& graph) : frame_by_id_(graph.id_limit()) {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "ir/graph.h"
+#include "ir/traversal.h"
 
 namespace graphshard {
 
@@ -23,9 +23,6 @@ enum class FlowOp : uint8_t {
 };
 
 FlowOp flow_op(const Node& node);
-
-// The tensor that a chain of Identity nodes forwards.
-Value skip_identities(Value value);
 
 // A value that a loop carries from one iteration to the next.
 struct LoopVariable {

@@ -15,9 +15,7 @@ constexpr std::string_view kSaveSignature = "graphshard_save";
 void add_admin_signature(Model& model, Signature signature) {
   if (model.find_signature(signature.key) != nullptr)
     fail("--admin-signatures would add '{}', which the model has already", signature.key);
-  const auto place = std::find_if(model.signatures.begin(), model.signatures.end(),
-                                  [&](const Signature& s) { return s.key > signature.key; });
-  model.signatures.insert(place, std::move(signature));
+  model.add_signature(std::move(signature));
 }
 
 Endpoint scalar_endpoint(std::string key, std::string tensor, DataType type) {

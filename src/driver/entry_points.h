@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,14 +34,6 @@ inline constexpr std::string_view kRestoreEntry = "restore";
 
 // Applies --signature, --feed, --fetch, --target and --function to the model's signatures.
 void choose_signatures(Model& model, const EntryOptions& options);
-
-// Makes sure that the variables will have values: from the checkpoint, through
-// a saver that is added if there is none, or else from their initialisers. Where there is no
-// output, they need none.
-void provide_for_variables(Model& model, std::optional<ModelFormat> output_format);
-
-// Makes a loader run these nodes too.
-void extend_init_op(Model& model, std::vector<Node*> steps);
 
 std::vector<int> signature_numbers(std::span<const EntryPoint> entries);
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "driver/guard.h"
+#include "driver/variable_sources.h"
 #include "graphshard/inspect.h"
 #include "io/meta_graph.h"
 #include "io/model_reader.h"
@@ -81,7 +82,7 @@ void inspect_entry_points(const Model& model, Inspection& found) {
 
 void inspect_variables(const Graph& graph, Inspection& found) {
   for (const Node* node : graph.nodes()) {
-    if (!node->is("VarHandleOp") && !node->is("VariableV2") && !node->is("Variable")) continue;
+    if (!is_variable_node(*node)) continue;
     const std::string_view shared_name = node->attr("shared_name").string();
     const DataType type = node->attr("dtype").type();
     const StaticShape shape = node->attr("shape").shape();

@@ -1,5 +1,6 @@
 #include "driver/large_constants.h"
 
+#include "driver/variable_sources.h"
 #include "io/checkpoint_writer.h"
 #include "ir/builder.h"
 

@@ -4,6 +4,7 @@
 
 #include "driver/entry_points.h"
 #include "driver/guard.h"
+#include "driver/variable_sources.h"
 #include "io/entry_points.h"
 #include "io/model_reader.h"
 #include "io/model_writer.h"
@@ -18,7 +19,6 @@
 #include "report/summary.h"
 #include "support/error.h"
 #include "support/text.h"
-#include "support/wire.h"
 
 namespace graphshard {
 namespace {
@@ -61,17 +61,11 @@ std::vector<Node*> variable_companions(const Model& model, const std::vector<Nod
       companions.push_back(graph.find(fmt::format("{}/Assign", node->name())));
     }
   }
-  for (const char* key : {"variables", "local_variables"}) {
-    const Collection* collection = model.find_collection(key);
-    if (collection == nullptr) continue;
-    for (const std::string_view definition : collection->items()) {
-      const Node* variable = graph.find_tensor(bytes_field(definition, 1)).node;
-      if (variable == nullptr || !is_needed[variable->id()]) continue;
-      // A VariableDef's initializer and snapshot.
-      for (const uint32_t field : {2U, 3U}) {
-        companions.push_back(graph.find_tensor(bytes_field(definition, field)).node);
-      }
-    }
+  for (const VariableNames& names : model.listed_variables()) {
+    const Node* variable = graph.find_tensor(names.handle).node;
+    if (variable == nullptr || !is_needed[variable->id()]) continue;
+    companions.push_back(graph.find_tensor(names.initializer).node);
+    companions.push_back(graph.find_tensor(names.snapshot).node);
   }
   std::erase(companions, nullptr);
   return companions;
@@ -112,8 +106,7 @@ void update_collections(Model& model, bool was_pruned) {
   });
   drop_dangling_references(model);
   model.collections.insert(model.collections.end(), kept.begin(), kept.end());
-  std::sort(model.collections.begin(), model.collections.end(),
-            [](const Collection& a, const Collection& b) { return a.key < b.key; });
+  sort_by_key(model.collections);
 }
 
 void check_entry_points_stay(const Model& model, const std::vector<std::string>& names) {

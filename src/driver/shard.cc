@@ -10,6 +10,7 @@
 #include "driver/planning.h"
 #include "driver/side_files.h"
 #include "driver/user_layouts.h"
+#include "driver/variable_sources.h"
 #include "graphshard/shard.h"
 #include "io/model_reader.h"
 #include "io/model_writer.h"

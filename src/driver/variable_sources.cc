@@ -1,16 +1,14 @@
-// Where a model's variables and tables get their values when it is loaded.
-#include "driver/entry_points.h"
+#include "driver/variable_sources.h"
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+
 #include "ir/builder.h"
 #include "ir/diagnostics.h"
 #include "ir/traversal.h"
-#include "support/wire.h"
 
 namespace graphshard {
 namespace {
-
-bool is_variable_node(const Node& node) {
-  return node.is("VarHandleOp") || node.is("VariableV2") || node.is("Variable");
-}
 
 // Those that the signatures need, or might if nothing were fed.
 std::vector<Node*> needed_variables(Model& model) {
@@ -74,17 +72,19 @@ void add_saver(Model& model, const std::vector<Node*>& variables) {
   model.saver = Saver{filename.name(), saved->output().name(), std::string(restore_all->name())};
 }
 
-Node* initializer_of(const Model& model, const Node& variable) {
-  const Graph& graph = variable.graph();
-  for (const char* key : {"variables", "local_variables"}) {
-    const Collection* collection = model.find_collection(key);
-    if (collection == nullptr) continue;
-    for (const std::string_view definition : collection->items()) {
-      if (split_tensor_name(bytes_field(definition, 1)).first != variable.name()) continue;
-      return graph.find_tensor(bytes_field(definition, 2)).node;
-    }
+// Null for each that has none.
+std::vector<Node*> initializers_of(const Model& model, const std::vector<Node*>& variables) {
+  const Graph& graph = model.module->graph();
+  absl::flat_hash_map<std::string_view, std::string_view> listed;
+  for (const VariableNames& names : model.listed_variables())
+    listed.try_emplace(split_tensor_name(names.handle).first, names.initializer);
+  std::vector<Node*> found;
+  for (const Node* variable : variables) {
+    const auto name = listed.find(variable->name());
+    found.push_back(name != listed.end() ? graph.find_tensor(name->second).node
+                                         : graph.find(fmt::format("{}/Assign", variable->name())));
   }
-  return graph.find(fmt::format("{}/Assign", variable.name()));
+  return found;
 }
 
 }  // namespace
@@ -104,13 +104,10 @@ void extend_init_op(Model& model, std::vector<Node*> steps) {
     init = Builder(graph).after(steps);
     init->rename("graphshard/init");
   }
-  std::erase_if(model.signatures,
-                [](const Signature& signature) { return signature.key == kInitSignature; });
+  model.remove_signature(kInitSignature);
   if (init == nullptr) return;
   const std::string key(kInitSignature);
-  const auto place = std::find_if(model.signatures.begin(), model.signatures.end(),
-                                  [&](const Signature& s) { return s.key > key; });
-  model.signatures.insert(place, {key, {}, {{key, {std::string(init->name())}}}});
+  model.add_signature({key, {}, {{key, {std::string(init->name())}}}});
 }
 
 void provide_for_variables(Model& model, std::optional<ModelFormat> output_format) {
@@ -124,14 +121,13 @@ void provide_for_variables(Model& model, std::optional<ModelFormat> output_forma
   }
   if (!model.saver && !variables.empty() && !find_saver_nodes(model)) add_saver(model, variables);
   std::vector<Node*> initializers;
-  if (!has_checkpoint) {
-    // A loader would try to restore.
-    if (output_format == ModelFormat::kSavedModel) model.saver.reset();
-    for (const Node* variable : variables) {
-      initializers.push_back(initializer_of(model, *variable));
-      if (initializers.back() == nullptr && output_format == ModelFormat::kSavedModel) {
-        fail_at(*variable, "the variable has no initialiser: give its values with --checkpoint");
-      }
+  if (!has_checkpoint) initializers = initializers_of(model, variables);
+  if (!has_checkpoint && output_format == ModelFormat::kSavedModel) {
+    model.saver.reset();  // A loader would try to restore.
+    for (size_t i = 0; i < variables.size(); ++i) {
+      if (initializers[i] == nullptr)
+        fail_at(*variables[i],
+                "the variable has no initialiser: give its values with --checkpoint");
     }
   }
   extend_init_op(model, std::move(initializers));

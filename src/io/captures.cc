@@ -6,26 +6,19 @@
 
 #include "ir/builder.h"
 #include "ir/call_graph.h"
+#include "ir/traversal.h"
 #include "support/error.h"
 #include "support/wire.h"
 
 namespace graphshard {
 namespace {
 
-Value behind_identities(Value value) {
-  // The count stops a cycle.
-  for (size_t left = value.node->graph().size(); value.node->is("Identity") && left > 0; --left) {
-    value = value.node->input(0);
-  }
-  return value;
-}
-
 // The key that a RestoreV2 reads `value` from; empty if none does.
 std::string_view restored_key(Value value, std::map<Node*, std::vector<std::string_view>>& keys) {
-  const Value source = behind_identities(value);
+  const Value source = skip_identities(value);
   if (!source.node->is("RestoreV2")) return {};
   const auto [entry, is_new] = keys.try_emplace(source.node);
-  const TensorView names = behind_identities(source.node->input(1)).node->attr("value").tensor();
+  const TensorView names = skip_identities(source.node->input(1)).node->attr("value").tensor();
   if (is_new && names.shape().num_elements() == source.node->num_outputs())
     entry->second = names.strings();
   return static_cast<size_t>(source.index) < entry->second.size() ? entry->second[source.index]
@@ -103,7 +96,7 @@ class CaptureFinder {
       for (const ConcreteFunction& trace : objects_.traces_of(objects_.objects()[child])) {
         Function* creator = model_.module->find_function(trace.name);
         if (creator == nullptr || creator->results().empty()) continue;
-        const Node& made = *behind_identities(creator->results()[0]->input(0)).node;
+        const Node& made = *skip_identities(creator->results()[0]->input(0)).node;
         for (Node* node : graph_.nodes()) {
           if (node->is(made.op()) &&
               node->attr("shared_name").string() == made.attr("shared_name").string()) {

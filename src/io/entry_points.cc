@@ -1,7 +1,5 @@
 #include "io/entry_points.h"
 
-#include <algorithm>
-
 #include "io/saved_functions.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -11,8 +9,7 @@ namespace graphshard {
 namespace {
 
 void sort_endpoints(std::vector<Endpoint>& endpoints) {
-  std::sort(endpoints.begin(), endpoints.end(),
-            [](const Endpoint& a, const Endpoint& b) { return a.key < b.key; });
+  sort_by_key(endpoints);
   for (size_t i = 1; i < endpoints.size(); ++i) {
     if (endpoints[i].key == endpoints[i - 1].key)
       fail_usage("the key '{}' is given twice", endpoints[i].key);
@@ -72,13 +69,9 @@ void set_default_signature(Model& model, std::vector<Endpoint> inputs,
   constexpr uint32_t kMethodName = 3;
   sort_endpoints(inputs);
   sort_endpoints(outputs);
-  std::vector<Signature>& signatures = model.signatures;
-  std::erase_if(signatures, [](const Signature& old) { return old.key == kDefaultSignature; });
-  const auto place = std::find_if(signatures.begin(), signatures.end(), [](const Signature& other) {
-    return other.key > kDefaultSignature;
-  });
-  signatures.insert(place, {std::string(kDefaultSignature), std::move(inputs), std::move(outputs),
-                            WireWriter().bytes(kMethodName, "tensorflow/serving/predict").take()});
+  model.remove_signature(kDefaultSignature);
+  model.add_signature({std::string(kDefaultSignature), std::move(inputs), std::move(outputs),
+                       WireWriter().bytes(kMethodName, "tensorflow/serving/predict").take()});
 }
 
 bool add_default_signature(Model& model, const std::vector<std::string>& feeds,

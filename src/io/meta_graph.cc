@@ -85,11 +85,6 @@ std::string encode_endpoint(const Endpoint& endpoint) {
   return out.take();
 }
 
-template <typename Item>
-void sort_by_key(std::vector<Item>& items) {
-  std::sort(items.begin(), items.end(), [](const Item& a, const Item& b) { return a.key < b.key; });
-}
-
 Signature decode_signature(std::string_view entry) {
   Signature signature = {.key = std::string(bytes_field(entry, 1))};
   for (WireReader in(bytes_field(entry, 2)); in.next();) {

@@ -34,12 +34,39 @@ std::vector<std::string_view> Collection::items() const {
   return found;
 }
 
+VariableNames VariableNames::decode(std::string_view variable_def) {
+  return {bytes_field(variable_def, 1), bytes_field(variable_def, 2), bytes_field(variable_def, 3),
+          bytes_field(variable_def, 6)};
+}
+
 const Signature* Model::find_signature(std::string_view key) const {
   return find_by_key(signatures, key);
 }
 
+void Model::add_signature(Signature signature) {
+  const auto place =
+      std::find_if(signatures.begin(), signatures.end(),
+                   [&](const Signature& other) { return other.key > signature.key; });
+  signatures.insert(place, std::move(signature));
+}
+
+void Model::remove_signature(std::string_view key) {
+  std::erase_if(signatures, [&](const Signature& signature) { return signature.key == key; });
+}
+
 const Collection* Model::find_collection(std::string_view key) const {
   return find_by_key(collections, key);
+}
+
+std::vector<VariableNames> Model::listed_variables() const {
+  std::vector<VariableNames> found;
+  for (const char* key : {"variables", "local_variables"}) {
+    const Collection* collection = find_collection(key);
+    if (collection == nullptr) continue;
+    for (const std::string_view item : collection->items())
+      found.push_back(VariableNames::decode(item));
+  }
+  return found;
 }
 
 std::string Model::init_op() const {

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "ir/module.h"
@@ -54,6 +54,21 @@ struct Collection {
   std::vector<std::string_view> items() const;
 };
 
+// A VariableDef of the collections: the names of a variable's tensors.
+struct VariableNames {
+  std::string_view handle;
+  std::string_view initializer;
+  std::string_view snapshot;
+  std::string_view initial_value;
+
+  static VariableNames decode(std::string_view variable_def);
+};
+
+template <typename Item>
+void sort_by_key(std::vector<Item>& items) {
+  std::sort(items.begin(), items.end(), [](const Item& a, const Item& b) { return a.key < b.key; });
+}
+
 enum class ModelFormat : uint8_t { kGraphDef, kMetaGraph, kSavedModel, kGraphText };
 
 // A module, and what a MetaGraphDef and a SavedModel say about it.
@@ -77,7 +92,12 @@ struct Model {
   std::filesystem::path checkpoint;  // A prefix; empty if there is no checkpoint.
 
   const Signature* find_signature(std::string_view key) const;
+  // In its sorted place. No other may have its key.
+  void add_signature(Signature signature);
+  void remove_signature(std::string_view key);
   const Collection* find_collection(std::string_view key) const;
+  // The global variables, then the local ones.
+  std::vector<VariableNames> listed_variables() const;
   // The op that a loader runs after restoring; empty if there is none.
   std::string init_op() const;
   // `assets`, or those of the older `saved_model_assets` collection.

@@ -14,8 +14,8 @@ constexpr uint32_t kBytesListField = 2;
 // The nodes that an item of a collection names.
 std::vector<std::string_view> names_in_item(const Collection& collection, std::string_view item) {
   if (!bytes_field(collection.definition, kNodeListField).empty()) return {item};
-  // A VariableDef: its handle, initializer, snapshot and initial value.
-  return {bytes_field(item, 1), bytes_field(item, 2), bytes_field(item, 3), bytes_field(item, 6)};
+  const VariableNames names = VariableNames::decode(item);
+  return {names.handle, names.initializer, names.snapshot, names.initial_value};
 }
 
 bool holds_variables(const Collection& collection) {

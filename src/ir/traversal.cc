@@ -36,6 +36,15 @@ bool closes_loop(const Node& source, const Node& user) {
   return source.op().ends_with("NextIteration") && user.op().ends_with("Merge");
 }
 
+Value skip_identities(Value value) {
+  // Only a cycle is longer than its graph.
+  for (size_t steps = value.node->graph().size(); steps > 0; --steps) {
+    if (!value.node->is("Identity") && !value.node->is("RefIdentity")) return value;
+    value = value.node->input(0);
+  }
+  fail_at(*value.node, "it is part of a cycle");
+}
+
 std::vector<Node*> needed_in_order(const Graph& graph, std::span<Node* const> roots) {
   std::vector<Visit> visits(graph.id_limit(), Visit::kNotYet);
   std::vector<Node*> order;

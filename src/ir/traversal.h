@@ -10,6 +10,9 @@ namespace graphshard {
 // The edge from a TF1 loop's NextIteration to its Merge.
 bool closes_loop(const Node& source, const Node& user);
 
+// The tensor that a chain of Identity nodes forwards.
+Value skip_identities(Value value);
+
 // What `roots` need, themselves included, each node after its data and control inputs. The order
 // depends on the roots and the edges, not on the file's order. An edge that closes
 // a loop does not order; any other cycle is an error.

@@ -1,0 +1,23 @@
+// Where a model's variables and tables get their values when it is loaded.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "io/model.h"
+
+namespace graphshard {
+
+inline bool is_variable_node(const Node& node) {
+  return node.is("VarHandleOp") || node.is("VariableV2") || node.is("Variable");
+}
+
+// Makes sure that the variables will have values: from the checkpoint, through
+// a saver that is added if there is none, or else from their initialisers. Where there is no
+// output, they need none.
+void provide_for_variables(Model& model, std::optional<ModelFormat> output_format);
+
+// Makes a loader run these nodes too.
+void extend_init_op(Model& model, std::vector<Node*> steps);
+
+}  // namespace graphshard
