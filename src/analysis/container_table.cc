@@ -102,8 +102,8 @@ int ContainerTable::create(const Node& creator) {
 }
 
 int ContainerTable::variable(const Node& handle) {
-  const auto number = static_cast<int>(handle.attr(kVariableAttr).integer());
-  return handle.has_attr(kVariableAttr) && !is_opaque_[number] ? number : Facts::kNoContainer;
+  const int number = variable_number(handle);
+  return number >= 0 && !is_opaque_[number] ? number : Facts::kNoContainer;
 }
 
 int ContainerTable::root(int container) const {
@@ -118,8 +118,7 @@ bool ContainerTable::stays_whole(int container) const {
 
 Facts ContainerTable::element(int container) const {
   Facts facts = containers_[root(container)].element.value_or(Facts());
-  for (Dim& size : facts.dims) size = symbols_.resolve(size);
-  for (Dim& value : facts.contents) value = symbols_.resolve(value);
+  facts.resolve(symbols_);
   return facts;
 }
 

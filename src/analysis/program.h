@@ -49,6 +49,12 @@ inline constexpr std::string_view kMarkAttr = "_mark";
 // Without it, all do.
 inline constexpr std::string_view kNeededByAttr = "_needed_by";
 
+// The number of the variable that a node names, or -1.
+inline int variable_number(const Node& node) {
+  const AttrValue number = node.attr(kVariableAttr);
+  return number.present() ? static_cast<int>(number.integer()) : -1;
+}
+
 inline uint64_t result_bit(size_t result) { return uint64_t{1} << std::min<size_t>(result, 63); }
 inline uint64_t results_needing(const Node& control_result) {
   if (!control_result.has_attr(kNeededByAttr)) return ~uint64_t{0};

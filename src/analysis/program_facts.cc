@@ -195,7 +195,7 @@ void ProgramFacts::visit_loop(Node& loop) {
     const Value output = loop.output(i);
     resolve(body.results()[i]->input(0));
     const Facts& next = of(body.results()[i]->input(0));
-    resolve(assumed[i]);
+    assumed[i].resolve(symbols_);
     const Doubt doubt = Doubt::between(assumed[i], next);
     doubted_loop_ |= doubt != Doubt();
     doubts_[output].add(doubt);
@@ -219,7 +219,7 @@ void ProgramFacts::visit_branches(Node& choice) {
       const Value result = branch->results()[output.index]->input(0);
       if (is_stand_in(*result.node)) continue;
       sides.push_back(of(result));
-      resolve(sides.back());
+      sides.back().resolve(symbols_);
       tree_.restrict_to(choice.graph(), symbols_, sides.back());
     }
     Facts joined = sides.empty() ? Facts() : sides[0];
@@ -230,11 +230,6 @@ void ProgramFacts::visit_branches(Node& choice) {
   }
 }
 
-void ProgramFacts::resolve(Facts& facts) {
-  for (Dim& size : facts.dims) size = symbols_.resolve(size);
-  for (Dim& value : facts.contents) value = symbols_.resolve(value);
-}
-
 void ProgramFacts::resolve(Value value) {
   const Facts& known = of(value);
   const auto is_settled = [&](Dim dim) { return symbols_.resolve(dim) == dim; };
@@ -242,7 +237,7 @@ void ProgramFacts::resolve(Value value) {
       std::all_of(known.contents.begin(), known.contents.end(), is_settled))
     return;
   Facts resolved = known;
-  resolve(resolved);
+  resolved.resolve(symbols_);
   set(value, resolved);
 }
 
@@ -277,9 +272,8 @@ bool ProgramFacts::find_if_runs_once(const Node& node) const {
   if (has_regions(node) || is_stand_in(node)) return false;
   if (!rule(node).factors.empty() && rule(node).handles.empty() && !node.is_stateful())
     return false;
-  const OpRow* row = find_op_row(node);
-  bool once =
-      row != nullptr && (row->effect == Effect::kRunsOnce || row->effect == Effect::kDrawsOnce);
+  const Effect effect = declared_effect(node);
+  bool once = effect == Effect::kRunsOnce || effect == Effect::kDrawsOnce;
   bool uses_shards = false;
   bool makes_shards = false;
   for (const Value input : node.inputs()) {

@@ -82,7 +82,6 @@ class ProgramFacts {
   void visit_loop(Node& loop);
   void visit_branches(Node& choice);
   void join_handles(const Node& owner, Value value, const Facts& a, const Facts& b, bool is_lost);
-  void resolve(Facts& facts);
   void resolve(Value value);
   void resolve_all();
   bool find_if_runs_once(const Node& node) const;

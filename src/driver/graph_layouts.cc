@@ -73,13 +73,12 @@ class GraphLayouts::Ruled {
   }
 
   bool operator()(const Node& node) const {
-    return node.has_attr(kVariableAttr) ? variables_.contains(node.attr(kVariableAttr).integer())
-                                        : nodes_.contains(&node);
+    return variables_.contains(variable_number(node)) || nodes_.contains(&node);
   }
 
  private:
   absl::flat_hash_set<const Node*> nodes_;
-  absl::flat_hash_set<int64_t> variables_;
+  absl::flat_hash_set<int> variables_;
 };
 
 int64_t GraphLayouts::add(Annotation annotation) {
@@ -227,14 +226,14 @@ void GraphLayouts::find_stated(Function& region, const ProgramFacts& facts, cons
     if (is_ruled(subject) || (node->is("Identity") && (is_ruled(*node->input(0).node) ||
                                                        (reader != nullptr && is_ruled(*reader)))))
       continue;
-    if (!subject.has_attr(kVariableAttr)) {
+    const int variable = variable_number(subject);
+    if (variable < 0) {
       const Facts& known = facts.of(subject.output());
       const std::optional<StatedLayout> stated = read(*node, known.static_shape());
       // Sizes and indices are needed whole.
       if (stated && !known.has_contents) found.push_back({subject.output(), -1, *stated});
       continue;
     }
-    const auto variable = static_cast<int>(subject.attr(kVariableAttr).integer());
     const StaticShape shape = facts.element(variable).static_shape();
     const std::optional<StatedLayout> stated = read(*node, shape);
     if (!stated) continue;

@@ -17,7 +17,6 @@
 #include "ir/call_graph.h"
 #include "ir/traversal.h"
 #include "lower/refusals.h"
-#include "ops/typical_size.h"
 #include "passes/pass_manager.h"
 #include "passes/reference_variables.h"
 #include "report/plan_report.h"

@@ -19,9 +19,9 @@ void add_checkpoint_keys(Function& restore, std::vector<Variable>& variables) {
     if (listed.shape().num_elements() != node->num_outputs()) continue;
     const std::vector<std::string_view> keys = listed.strings();
     for (const Use use : node->uses()) {
-      if (use.is_control() || !use.user->input(0).node->has_attr(kVariableAttr)) continue;
-      std::vector<std::string>& names =
-          variables[use.user->input(0).node->attr(kVariableAttr).integer()].names;
+      const int variable = use.is_control() ? -1 : variable_number(*use.user->input(0).node);
+      if (variable < 0) continue;
+      std::vector<std::string>& names = variables[variable].names;
       const std::string_view key = keys[use.user->input(use.input).index];
       names.emplace_back(key);
       if (key.ends_with(kEnding)) names.emplace_back(key.substr(0, key.size() - kEnding.size()));
@@ -31,7 +31,7 @@ void add_checkpoint_keys(Function& restore, std::vector<Variable>& variables) {
 
 void note_used_variables(Function& region, std::vector<bool>& is_used) {
   for (const Node* node : region.body().nodes()) {
-    if (node->has_attr(kVariableAttr)) is_used[node->attr(kVariableAttr).integer()] = true;
+    if (const int variable = variable_number(*node); variable >= 0) is_used[variable] = true;
     for (Function* inner : regions_of(*node)) note_used_variables(*inner, is_used);
   }
 }

@@ -41,7 +41,7 @@ void add_effects(Function& function, std::vector<Node*> effects) {
 // Null unless the handle is of a variable that is split.
 const ShardedVariable* SegmentEmitter::split_variable(const Node& handle) const {
   if (!handle.has_attr(kVariableAttr)) return nullptr;
-  const ShardedVariable& sharded = program_.variables[handle.attr(kVariableAttr).integer()];
+  const ShardedVariable& sharded = program_.variables[variable_number(handle)];
   return sharded.layout.is_whole() || !sharded.variable.shape.dims ? nullptr : &sharded;
 }
 
@@ -51,7 +51,7 @@ EncodedAttr SegmentEmitter::shard_shape(const Node& handle, int device) const {
         shard_box(*split->variable.shape.dims, split->layout, target_.mesh, device).size));
   }
   if (!handle.has_attr(kVariableAttr)) return attr::copy(handle.attr("shape"));
-  return attr::shape(program_.variables[handle.attr(kVariableAttr).integer()].variable.shape);
+  return attr::shape(program_.variables[variable_number(handle)].variable.shape);
 }
 
 // The first shard is the longest, and the last the shortest.

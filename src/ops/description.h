@@ -24,6 +24,10 @@ inline bool draws(Effect effect) {
   return effect == Effect::kDrawsNumbers || effect == Effect::kDrawsOnce;
 }
 
+inline bool uses_variables(Effect effect) {
+  return effect == Effect::kReadsVariables || effect == Effect::kWritesVariables;
+}
+
 // Of a stateful random op: whether its numbers are the same in each session.
 inline bool is_seeded(const Node& node) {
   return node.attr("seed").integer() != 0 || node.attr("seed2").integer() != 0;
@@ -56,6 +60,11 @@ const std::vector<OpFamily>& op_families();
 // Null if no table has the op.
 const OpRow* find_op_row(std::string_view op);
 const OpRow* find_op_row(const Node& node);
+
+inline Effect declared_effect(const Node& node) {
+  const OpRow* row = find_op_row(node);
+  return row == nullptr ? Effect::kDefault : row->effect;
+}
 
 // Raises NoRule where the node must run whole, and an Error where its shapes cannot fit.
 void describe_op(const OpRow& row, OpContext& context);

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/typical_size.h"
-
 namespace graphshard {
 
 Dim sum_of(Dim a, Dim b) {
@@ -102,6 +100,12 @@ bool Symbols::equate(Dim a, Dim b, const Graph& graph) {
   // 16 * a == 16 * b says as much as a == b.
   if (a.scale == b.scale) a.scale = b.scale = 1;
   return bind(a, b, graph) || bind(b, a, graph);
+}
+
+double Symbols::estimate_elements(const Dims& sizes) const {
+  double count = 1;
+  for (const Dim size : sizes) count *= estimate(size);
+  return count;
 }
 
 double Symbols::estimate(Dim dim) const {

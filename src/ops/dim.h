@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "ir/graph.h"
@@ -38,6 +39,10 @@ struct Dim {
 Dim sum_of(Dim a, Dim b);
 
 using Dims = absl::InlinedVector<Dim, 4>;
+
+// On an entry's argument: what `Symbols::estimate` takes a size to be that is known only at run
+// time.
+inline constexpr std::string_view kTypicalSizeAttr = "_typical_size";
 
 // The sizes that are known only at run time. Each is the size of some dimension of some tensor.
 class Symbols {
@@ -76,6 +81,7 @@ class Symbols {
 
   // For comparing costs: a symbol counts as a typical batch.
   double estimate(Dim dim) const;
+  double estimate_elements(const Dims& sizes) const;
 
  private:
   uint32_t intern(const Product& product);

@@ -34,4 +34,9 @@ std::optional<std::vector<int64_t>> Facts::constant() const {
   return values;
 }
 
+void Facts::resolve(Symbols& symbols) {
+  for (Dim& size : dims) size = symbols.resolve(size);
+  for (Dim& value : contents) value = symbols.resolve(value);
+}
+
 }  // namespace graphshard

@@ -37,6 +37,8 @@ struct Facts {
   StaticShape static_shape() const;
   // The elements, if all are known numbers.
   std::optional<std::vector<int64_t>> constant() const;
+  // Puts in what `symbols` has learnt.
+  void resolve(Symbols& symbols);
 };
 
 }  // namespace graphshard

@@ -10,11 +10,6 @@
 namespace graphshard {
 namespace {
 
-Effect declared_effect(const Node& node) {
-  const OpRow* row = find_op_row(node);
-  return row == nullptr ? Effect::kDefault : row->effect;
-}
-
 bool is_ordered(const Node& node) {
   if (has_regions(node)) return true;
   if (is_function_arg(node) || is_function_result(node) || node.is("VarHandleOp")) return false;
@@ -205,12 +200,11 @@ EffectOrder::Footprint EffectOrder::footprint_of(Node& node,
     return footprint;
   }
   const Effect effect = declared_effect(node);
-  footprint.has_other_effect =
-      effect != Effect::kReadsVariables && effect != Effect::kWritesVariables;
+  footprint.has_other_effect = !uses_variables(effect);
   for (const Value input : node.inputs()) {
     if (input.type() != DataType::kResource) continue;
-    const int64_t variable = input.node->attr(kVariableAttr).integer();
-    if (!input.node->has_attr(kVariableAttr) || variables[variable].is_opaque) {
+    const int variable = variable_number(*input.node);
+    if (variable < 0 || variables[variable].is_opaque) {
       footprint.has_other_effect = true;
     } else {
       (effect == Effect::kReadsVariables ? footprint.reads : footprint.writes).push_back(variable);

@@ -180,13 +180,11 @@ class Simplifier {
                 "it is needed, but neither TensorFlow nor the model gives this op's signature");
       }
       for (Function* inner : regions_of(*node)) check_uses(*inner);
-      if (!node->is("VarHandleOp") || !node->has_attr(kVariableAttr)) continue;
+      const int variable = variable_number(*node);
+      if (variable < 0) continue;
       for (const Use use : node->uses()) {
-        const OpRow* row = find_op_row(*use.user);
-        if (row == nullptr ||
-            (row->effect != Effect::kReadsVariables && row->effect != Effect::kWritesVariables)) {
-          program_.variables[node->attr(kVariableAttr).integer()].is_opaque = true;
-        }
+        if (!uses_variables(declared_effect(*use.user)))
+          program_.variables[variable].is_opaque = true;
       }
     }
   }

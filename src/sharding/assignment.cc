@@ -142,9 +142,7 @@ Layout AssignmentChooser::layout_of(int tensor, const Assignment& assignment) co
 }
 
 double AssignmentChooser::bytes_of(int tensor) const {
-  double bytes = tensors_[tensor].element_bytes;
-  for (const Dim size : *tensors_[tensor].sizes) bytes *= symbols_.estimate(size);
-  return bytes;
+  return tensors_[tensor].element_bytes * symbols_.estimate_elements(*tensors_[tensor].sizes);
 }
 
 // In bytes sent by one device.

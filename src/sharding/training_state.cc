@@ -158,7 +158,7 @@ void TrainingState::follow_backwards(Function& region) {
     if (has_regions(node)) node.is(kLoopOp) ? follow_loop(node) : follow_into_regions(node);
     if (node.num_outputs() == 0 && node.num_inputs() > 1 &&
         node.input(0).node->has_attr(kVariableAttr))
-      writes_.push_back(static_cast<int>(node.input(0).node->attr(kVariableAttr).integer()));
+      writes_.push_back(variable_number(*node.input(0).node));
     if (has_regions(node) || is_function_result(node) || node.num_outputs() == 0) continue;
     // Asking for a tensor's sizes needs none of its elements.
     if (facts_.of(node.output()).has_contents) continue;

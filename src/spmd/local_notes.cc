@@ -6,8 +6,7 @@
 namespace graphshard {
 
 void LocalNotes::note_shard(Value local, const Dims& sizes, const Layout& layout) {
-  double bytes = element_bytes(local.type());
-  for (const Dim size : sizes) bytes *= symbols_.estimate(size);
+  double bytes = element_bytes(local.type()) * symbols_.estimate_elements(sizes);
   for (const auto& [d, split] : layout.cuts()) {
     if (d >= std::ssize(sizes)) continue;  // The layout is that of what a handle holds.
     bytes *= largest_share(symbols_.estimate(sizes[d]), symbols_.estimate(split.unit),

@@ -16,8 +16,7 @@ namespace {
 bool may_end_a_loop(const Node& node) {
   if (!node.has_attr(kOnceAttr) || !node.is_stateful()) return false;
   const std::string_view op = node.op();
-  const OpRow* row = find_op_row(op);
-  const bool draws = row != nullptr && row->effect == Effect::kDrawsOnce;
+  const bool draws = declared_effect(node) == Effect::kDrawsOnce;
   const bool reports = op.starts_with("Print") || op.find("Summary") != std::string_view::npos;
   const bool looks_up = op.starts_with("LookupTableFind") || op.ends_with("HashTableV2");
   return !draws && !reports && !looks_up && op != "Timestamp";
@@ -35,16 +34,15 @@ struct LoopEffects {
       for (Function* inner : regions_of(*node)) add(*inner);
       may_stop_early |= may_end_a_loop(*node);
       if (!node->has_attr(kVariableAttr)) continue;
-      Accesses& accesses = variables[node->attr(kVariableAttr).integer()];
+      Accesses& accesses = variables[variable_number(*node)];
       for (const Use use : node->uses()) {
-        const OpRow* row = find_op_row(use.user->op());
         ++accesses.count;
-        accesses.has_write |= row == nullptr || row->effect != Effect::kReadsVariables;
+        accesses.has_write |= declared_effect(*use.user) != Effect::kReadsVariables;
       }
     }
   }
 
-  absl::flat_hash_map<int64_t, Accesses> variables;
+  absl::flat_hash_map<int, Accesses> variables;
   bool may_stop_early = false;
 };
 
@@ -90,10 +88,9 @@ class LoopExchanges {
  private:
   // Null unless the handle is a variable's, all of whose uses are known.
   const LoopEffects::Accesses* accesses_of(Value handle) const {
-    if (!handle.node->has_attr(kVariableAttr)) return nullptr;
-    const int64_t variable = handle.node->attr(kVariableAttr).integer();
-    return program_.variables[variable].variable.is_opaque ? nullptr
-                                                           : &effects_.variables.at(variable);
+    const int variable = variable_number(*handle.node);
+    if (variable < 0 || program_.variables[variable].variable.is_opaque) return nullptr;
+    return &effects_.variables.at(variable);
   }
 
   // If the loop may run no times, what goes before it must be unable to fail.

@@ -119,8 +119,7 @@ void NodeLowering::run(Node& node) {
     results = {operands[0]};
   } else if (has_code && (rule_->always_lowers || needs_code())) {
     find_lowering(rule_->lowering)(*this);
-  } else if (const OpRow* row = runs_once_ ? find_op_row(*node_) : nullptr;
-             row != nullptr && draws(row->effect)) {
+  } else if (runs_once_ && draws(declared_effect(*node_))) {
     draw_once(*this);
   } else {
     run_kernel();

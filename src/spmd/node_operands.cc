@@ -169,8 +169,7 @@ Value NodeLowering::stage_variable(int operand) {
 }
 
 void NodeLowering::unstage_variable(int operand, Value scratch) {
-  const OpRow* row = find_op_row(*node_);
-  if (row != nullptr && row->effect == Effect::kReadsVariables) return;
+  if (declared_effect(*node_) == Effect::kReadsVariables) return;
   LocalBuilder& b = builder();
   const Value copy = in_order(b.node("ReadVariableOp", {scratch},
                                      {{"dtype", attr::copy(scratch.node->attr("dtype"))}}))

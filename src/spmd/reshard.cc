@@ -80,8 +80,7 @@ Value take_step(LocalBuilder& b, Value tensor, const Dims& sizes, const Layout& 
 
 double shard_bytes(const Dims& sizes, DataType type, const Layout& layout, const Mesh& mesh,
                    const Symbols& symbols) {
-  double bytes = element_bytes(type);
-  for (const Dim size : sizes) bytes *= symbols.estimate(size);
+  const double bytes = element_bytes(type) * symbols.estimate_elements(sizes);
   return bytes / mesh.num_shards(AxisList::of_mask(layout.split_axes()));
 }
 
