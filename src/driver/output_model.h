@@ -8,14 +8,13 @@
 
 namespace graphshard {
 
+struct Replacement {
+  std::vector<std::vector<EmittedExchange>> exchanges;  // Of each entry.
+  std::unique_ptr<Module> original;                     // Others may point into it.
+};
+
 // Replaces the model's graph by the emitted program. Inputs and outputs keep their nodes' names
 // where they can, and the model's signatures, saver and assets are told where they cannot.
-// Returns the exchanges of each entry, and the module that was replaced, which others may point
-// into.
-struct Replacement {
-  std::vector<std::vector<EmittedExchange>> exchanges;
-  std::unique_ptr<Module> original;
-};
 
 Replacement replace_graph(Model& model, std::span<const EntryPoint> entries,
                           const ProgramFacts& facts, LocalProgram& program, const Target& target);

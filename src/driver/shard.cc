@@ -15,7 +15,6 @@
 #include "io/model_reader.h"
 #include "io/model_writer.h"
 #include "ir/call_graph.h"
-#include "ir/traversal.h"
 #include "lower/refusals.h"
 #include "passes/pass_manager.h"
 #include "passes/reference_variables.h"

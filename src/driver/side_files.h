@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "graphshard/shard.h"
 #include "io/model.h"

@@ -1,7 +1,6 @@
 #include "io/file_format.h"
 
 #include <algorithm>
-#include <array>
 
 #include "ir/text_scanner.h"
 #include "support/error.h"

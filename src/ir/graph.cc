@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "ir/diagnostics.h"
 #include "ir/module.h"
 #include "ir/name_index.h"
 #include "ir/operation_table.h"
+#include "support/error.h"
 
 namespace graphshard {
 

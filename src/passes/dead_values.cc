@@ -2,8 +2,6 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "ir/builder.h"
-
 namespace graphshard {
 namespace {
 

@@ -3,7 +3,6 @@
 #include <deque>
 #include <queue>
 
-#include "ir/diagnostics.h"
 #include "ops/kernels.h"
 #include "sharding/assignment.h"
 
@@ -11,28 +10,8 @@ namespace graphshard {
 namespace {
 
 constexpr uint64_t kAllDimensions = ~uint64_t{0};
-constexpr int kMostDimensions = 64;
 
 }  // namespace
-
-int element_bytes(DataType type) {
-  constexpr int kTypicalString = 16;
-  return byte_size(type) > 0 ? byte_size(type) : kTypicalString;
-}
-
-int batch_axis_of(const Mesh& mesh) {
-  const int axis = mesh.find_axis("data");
-  return axis >= 0 && mesh.axes()[axis].size > 1 ? axis : -1;
-}
-
-bool may_be_given(Node& op, const ProgramFacts& facts) {
-  if (is_function_arg(op) || is_function_result(op) || has_regions(op) || op.num_outputs() == 0)
-    return false;
-  const auto is_handle = [&](Value value) { return facts.of(value).is_handle(); };
-  const Rule& rule = facts.rule(op);
-  return !rule.factors.empty() && !rule.takes_any_layout && !facts.runs_once(op) &&
-         !is_handle(op.output()) && std::none_of(op.inputs().begin(), op.inputs().end(), is_handle);
-}
 
 // Layouts only ever gain axes, so this ends. The result does not hang on the order of the nodes:
 // ops that pass layouts through go before those that reduce, and all that agrees is settled before
@@ -169,7 +148,7 @@ class Propagation {
     for (int t = 0; t < std::ssize(rule.tensors); ++t) {
       const uint32_t number = link_slots_[link.first_slot + t];
       if (!is_container(number) || !touches_elements(node, rule, t)) continue;
-      for (int d = 0; d < std::ssize(*slots_[number].sizes) && d < kMostDimensions; ++d) {
+      for (int d = 0; d < std::ssize(*slots_[number].sizes) && d < Slot::kMostDimensions; ++d) {
         if (rule.factor_of(t, d) == kWhole) slots_[number].whole_dimensions |= uint64_t{1} << d;
       }
     }
@@ -289,7 +268,7 @@ class Propagation {
     const Layout* before = known.layout;
     const bool takes_all = before == LayoutPool::whole() && known.whole_dimensions == 0 &&
                            !is_container(number) && !offered->is_partial() &&
-                           offered->cuts().back().dimension < kMostDimensions;
+                           offered->cuts().back().dimension < Slot::kMostDimensions;
     known.layout = takes_all ? offered : pool_.intern(extended(number, *offered));
     if (known.layout == before) return 0;
     wake(number);
@@ -301,7 +280,8 @@ class Propagation {
     Layout layout = *known.layout;
     for (auto [d, split] : offered.cuts()) {
       const AxisList has = layout.at(d).axes;
-      const bool stays_whole = d >= kMostDimensions || (known.whole_dimensions >> d & 1U) != 0;
+      const bool stays_whole =
+          d >= Slot::kMostDimensions || (known.whole_dimensions >> d & 1U) != 0;
       if (stays_whole || has == split.axes || !split.axes.starts_with(has)) continue;
       if ((split.axes.after(has.size()).mask() & layout.split_axes()) != 0) continue;
       // A container outlives the symbols of any one region.
@@ -418,44 +398,6 @@ Layouts::Layouts(ProgramFacts& facts, const Mesh& mesh, const GivenLayouts& give
     : facts_(facts), mesh_(mesh), spread_axes_(given.spread.axes), parts_(given.spread.parts) {
   Propagation(*this).run(given);
   give_ops(given.ops);
-}
-
-const GivenLayouts::Op* Layouts::given_op(const Node& node) const {
-  if (ops_.empty()) return nullptr;
-  const auto found = ops_.find(&node);
-  return found == ops_.end() ? nullptr : &found->second;
-}
-
-void Layouts::give_ops(std::span<const GivenLayouts::Op> ops) {
-  ops_.clear();
-  for (const GivenLayouts::Op& op : ops) ops_.insert_or_assign(op.node, op);
-}
-
-bool Layouts::may_split_variable(int variable, int dimension) const {
-  return dimension < kMostDimensions && (slots_[variable].whole_dimensions >> dimension & 1U) == 0;
-}
-
-bool Layouts::is_in_update(Node& node) const {
-  if (parts_.empty()) return false;
-  return node.num_outputs() == 0 || parts_[facts_.number(node.output())] == Spread::Part::kUpdate;
-}
-
-const Layout* Layouts::before_spread(Value value) const {
-  if (plain_layouts_.empty()) return nullptr;
-  const uint32_t number = slot_of(value);
-  return plain_layouts_[number] == slots_[number].layout ? nullptr : plain_layouts_[number];
-}
-
-void Layouts::verify() const {
-  for (const Slot& slot : slots_) {
-    slot.layout->verify(static_cast<int>(slot.sizes->size()), mesh_);
-    for (const Layout::Cut& cut : slot.layout->cuts()) {
-      if (!slot.is_given && (slot.whole_dimensions >> cut.dimension & 1U) != 0) {
-        fail("the layout {} splits a dimension that must stay whole",
-             slot.layout->to_string(mesh_));
-      }
-    }
-  }
 }
 
 }  // namespace graphshard

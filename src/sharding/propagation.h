@@ -125,6 +125,8 @@ class Layouts {
 
   // The containers' come first.
   struct Slot {
+    static constexpr int kMostDimensions = 64;  // Later ones stay whole.
+
     const Dims* sizes;
     const Layout* layout = LayoutPool::whole();
     uint64_t whole_dimensions = 0;

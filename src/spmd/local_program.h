@@ -4,9 +4,8 @@
 //   _AllReduce(x)            combines x over `axes` by `reduction`
 //   _AllGather(x)            joins x over `axes` along `dimension`
 //   _ReduceScatter(x, sizes) combines, then gives each device its piece along `dimension`
-//   _AllToAll(x, sizes)      cuts x along `dimension`; each joins its pieces along
-//   `joined_dimension` _Permute(x)              the device at place i along `axes` gets the x of
-//   place `sources[i]`
+//   _AllToAll(x, sizes)      cuts x along `dimension`, and joins pieces along `joined_dimension`
+//   _Permute(x)              place i along `axes` gets the x of place `sources[i]`
 // A node marked `_once` runs on the first device alone, and all devices see its results.
 #pragma once
 

@@ -15,9 +15,9 @@ std::vector<Size> NodeLowering::elements(int operand) {
       found.emplace_back(known.contents[position].scale);
       continue;
     }
-    if (!flat) flat = region_.get_whole(node_->input(operand));
-    if (known.rank() != 1 && flat == region_.get_whole(node_->input(operand))) {
-      flat = builder().op("Reshape", {flat, builder().integers({-1})});
+    if (!flat) {
+      flat = region_.get_whole(node_->input(operand));
+      if (known.rank() != 1) flat = builder().op("Reshape", {flat, builder().integers({-1})});
     }
     found.push_back(builder().element(flat, position));
   }

@@ -114,7 +114,9 @@ std::string decode_text(std::string_view bytes) {
   std::string text = encoding == TextEncoding::kUtf8
                          ? std::string(bytes)
                          : from_utf16(bytes, encoding == TextEncoding::kUtf16Little);
-  while (text.starts_with(kUtf8Mark)) text.erase(0, kUtf8Mark.size());
+  size_t marks = 0;
+  while (text.compare(marks, kUtf8Mark.size(), kUtf8Mark) == 0) marks += kUtf8Mark.size();
+  text.erase(0, marks);
   size_t kept = std::min(text.find('\r'), text.size());
   for (size_t at = kept; at < text.size(); ++at) {
     if (text[at] == '\r' && text[at + 1] == '\n') continue;

@@ -1,0 +1,65 @@
+// What can be asked of `Layouts`. propagation.cc works them out.
+#include "sharding/propagation.h"
+#include "support/error.h"
+
+namespace graphshard {
+
+int element_bytes(DataType type) {
+  constexpr int kTypicalString = 16;
+  return byte_size(type) > 0 ? byte_size(type) : kTypicalString;
+}
+
+int batch_axis_of(const Mesh& mesh) {
+  const int axis = mesh.find_axis("data");
+  return axis >= 0 && mesh.axes()[axis].size > 1 ? axis : -1;
+}
+
+bool may_be_given(Node& op, const ProgramFacts& facts) {
+  if (is_function_arg(op) || is_function_result(op) || has_regions(op) || op.num_outputs() == 0)
+    return false;
+  const auto is_handle = [&](Value value) { return facts.of(value).is_handle(); };
+  const Rule& rule = facts.rule(op);
+  return !rule.factors.empty() && !rule.takes_any_layout && !facts.runs_once(op) &&
+         !is_handle(op.output()) && std::none_of(op.inputs().begin(), op.inputs().end(), is_handle);
+}
+
+const GivenLayouts::Op* Layouts::given_op(const Node& node) const {
+  if (ops_.empty()) return nullptr;
+  const auto found = ops_.find(&node);
+  return found == ops_.end() ? nullptr : &found->second;
+}
+
+void Layouts::give_ops(std::span<const GivenLayouts::Op> ops) {
+  ops_.clear();
+  for (const GivenLayouts::Op& op : ops) ops_.insert_or_assign(op.node, op);
+}
+
+bool Layouts::may_split_variable(int variable, int dimension) const {
+  return dimension < Slot::kMostDimensions &&
+         (slots_[variable].whole_dimensions >> dimension & 1U) == 0;
+}
+
+bool Layouts::is_in_update(Node& node) const {
+  if (parts_.empty()) return false;
+  return node.num_outputs() == 0 || parts_[facts_.number(node.output())] == Spread::Part::kUpdate;
+}
+
+const Layout* Layouts::before_spread(Value value) const {
+  if (plain_layouts_.empty()) return nullptr;
+  const uint32_t number = slot_of(value);
+  return plain_layouts_[number] == slots_[number].layout ? nullptr : plain_layouts_[number];
+}
+
+void Layouts::verify() const {
+  for (const Slot& slot : slots_) {
+    slot.layout->verify(static_cast<int>(slot.sizes->size()), mesh_);
+    for (const Layout::Cut& cut : slot.layout->cuts()) {
+      if (!slot.is_given && (slot.whole_dimensions >> cut.dimension & 1U) != 0) {
+        fail("the layout {} splits a dimension that must stay whole",
+             slot.layout->to_string(mesh_));
+      }
+    }
+  }
+}
+
+}  // namespace graphshard
