@@ -1,8 +1,8 @@
 #include "driver/user_layouts.h"
 
+#include "ir/diagnostics.h"
 #include "ir/verifier.h"
 #include "spmd/partition.h"
-#include "support/error.h"
 #include "support/text.h"
 
 namespace graphshard {
@@ -111,6 +111,8 @@ void UserLayouts::resolve_marks(Function& region, const ProgramFacts& facts, Giv
     const auto rule = static_cast<int>(node->attr(kMarkAttr).integer());
     if (!node->has_attr(kMarkAttr) || rule == kNoRule || facts.of(node->output()).is_handle())
       continue;
+    if (rule < 0 || rule >= rules_.size())
+      fail_at(*node, "graphshard reserves its attr {}", kMarkAttr);
     given.tensors.push_back(
         {node->output(),
          rules_.layout_for(rule, node->origin().node, facts.of(node->output()).static_shape()),

@@ -32,6 +32,7 @@ class LayoutRules {
   };
 
   void add(std::string_view text, const Mesh& mesh);
+  int size() const { return static_cast<int>(entries_.size()); }
   std::vector<std::string> texts() const;
 
   bool has_tensor_patterns() const;

@@ -128,6 +128,11 @@ REFUSED = {
     ),
     "lists of outputs": (["inspect"], wide_splits(3000), "take more than 128 MiB"),
     "lists of inputs": (["inspect"], whole_lists(3000), "take more than 128 MiB"),
+    "rule's number": (
+        [*SHARD, "--layout", "x:0=data"],
+        X + "y = Identity(x) _mark=70000",
+        "reserves its attr _mark",
+    ),
     "packed": (["inspect"], f"y = Const value=int32[{HUGE}]packed{{1}}", "has 1 elements"),
     "calls": (SHARD, functions(1100, CALL), "functions are nested more than 1000 deep"),
     "calls in a pass": (INLINE, functions(1100, CALL), "functions are nested more than 1000 deep"),
