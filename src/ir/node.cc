@@ -231,7 +231,10 @@ std::span<const DataType> Node::find_output_types() const {
     }
   }
   ArenaVector<DataType>& kept = operation_->output_types;
-  if (types.size() > kept.size())
+  // Other lists are spelt out in the file, type by type.
+  const auto has_count = [](const ArgSignature& arg) { return !arg.count_attr.empty(); };
+  if (types.size() > kept.size() &&
+      (op == nullptr || std::any_of(op->outputs.begin(), op->outputs.end(), has_count)))
     module().claim_room_for_list(*this, types.size() * sizeof(DataType));
   kept.clear();
   kept.reserve(*operation_->arena, types.size());
