@@ -93,16 +93,14 @@ void NodeLowering::define_new_sizes() {
   }
 }
 
-// If the operand turns out to be 1 long and the result is not, all need the first shard's one row.
+// If the operand turns out to be 1 long, all need the first shard's one row.
 void NodeLowering::stretch(int operand, int dimension) {
   LocalBuilder& b = builder();
   const int factor = rule_->factor_of(operand, dimension);
   const Dim own = sizes(operand)[dimension];
   if (factor == kWhole || assignment_[factor].is_whole() || own == rule_->factors[factor].size)
     return;
-  const Value result_size = b.scalar(b.global_size(rule_->factors[factor].size));
-  const Value is_one = b.op(
-      "LogicalAnd", {b.equal(b.global_size(own), 1), b.op("NotEqual", {result_size, b.scalar(1)})});
+  const Value is_one = b.equal(b.global_size(own), 1);
   const Value tensor = operands[operand];
   const auto rows_if = [&](int64_t if_one, int64_t otherwise) {
     return b.slice(tensor, rank(operand), dimension, 0, b.select(is_one, if_one, otherwise));
