@@ -71,12 +71,17 @@ class Sharded:
         )
 
     def exchanges_in_loops(self):
-        return {
-            match[1]
-            for function in self.graph.library.function
-            for node in function.node_def
-            if (match := re.match(r"body/(All\w+|ReduceScatter)", node.name))
-        }
+        """An exchange is some nodes named for it, or a call, which its last nodes tell apart."""
+        library = {f.signature.name: f for f in self.graph.library.function}
+        kinds, found = {"SplitV": "ReduceScatter", "ConcatV2": "AllGather"}, set()
+        for body in (f for name, f in library.items() if "loop_body" in name):
+            for node in body.node_def:
+                found.update(re.findall(r"^body/(All\w+|ReduceScatter)", node.name))
+                if node.op.startswith("graphshard_exchange"):
+                    ops = {inner.name: inner.op for inner in library[node.op].node_def}
+                    last = [ops.get(name.split(":")[0]) for name in library[node.op].ret.values()]
+                    found.update(kinds.get(op, "AllReduce") for op in last)
+        return found
 
     def largest_tensor(self, x):
         v1 = tf.compat.v1
