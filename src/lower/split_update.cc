@@ -25,7 +25,7 @@ bool goes_element_by_element(const Node& node) {
   constexpr std::array<std::string_view, 6> kNotations = {
       "... -> ...",          "... -> ...; linear", "*, * -> *",
       "*, * -> *; additive", "..., ... -> ...",    "..., ... -> ...; additive"};
-  const OpRow* row = find_op_row(node.op());
+  const OpRow* row = find_op_row(node);
   if (row == nullptr || node.is_stateful() || node.is("EnsureShape")) return false;
   return node.is("Select") || node.is("ClipByValue") ||
          std::find(kNotations.begin(), kNotations.end(), row->notation) != kNotations.end();

@@ -33,6 +33,11 @@ const OpIndex& op_index() {
   return kIndex;
 }
 
+const OpRow* row_named(std::string_view op) {
+  const auto found = op_index().rows.find(op);
+  return found == op_index().rows.end() ? nullptr : found->second;
+}
+
 }  // namespace
 
 const std::vector<OpFamily>& op_families() {
@@ -45,18 +50,13 @@ const std::vector<OpFamily>& op_families() {
   return kFamilies;
 }
 
-const OpRow* find_op_row(std::string_view op) {
-  const auto found = op_index().rows.find(op);
-  return found == op_index().rows.end() ? nullptr : found->second;
-}
-
 const OpRow* find_op_row(const Node& node) {
   static std::array<std::atomic<const OpRow*>, kMostTensorflowOps> by_number;
   const OpSignature* op = node.signature();
-  if (op == nullptr || op->number < 0) return find_op_row(node.op());
+  if (op == nullptr || op->number < 0) return row_named(node.op());
   const OpRow* row = by_number[op->number].load(std::memory_order_acquire);
   if (row == nullptr)
-    by_number[op->number].store(row = find_op_row(node.op()), std::memory_order_release);
+    by_number[op->number].store(row = row_named(node.op()), std::memory_order_release);
   return row;
 }
 

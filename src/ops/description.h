@@ -58,7 +58,6 @@ struct OpFamily {
 const std::vector<OpFamily>& op_families();
 
 // Null if no table has the op.
-const OpRow* find_op_row(std::string_view op);
 const OpRow* find_op_row(const Node& node);
 
 inline Effect declared_effect(const Node& node) {

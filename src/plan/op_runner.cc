@@ -40,13 +40,8 @@ bool holds_tensors(Value value) {
   return value.type() == DataType::kResource || value.type() == DataType::kVariant;
 }
 
-int64_t variable_of_handle(Value handle) {
-  return handle.node->has_attr(kVariableAttr) ? handle.node->attr(kVariableAttr).integer()
-                                              : kNoVariable;
-}
-
 int64_t variable_read_by(const Node& node) {
-  return node.is("ReadVariableOp") ? variable_of_handle(node.input(0)) : kNoVariable;
+  return node.is("ReadVariableOp") ? variable_number(*node.input(0).node) : kNoVariable;
 }
 
 double bytes_of_operands(const Node& node, const Frame& frame) {
@@ -161,11 +156,10 @@ LiveRanges::Buffer OpRunner::buffer_of_variable(int64_t variable) {
 
 // A variable that is written while its old value is still to be read needs room for both.
 void OpRunner::write_variables(const Node& node, const Frame& frame, const Origin& origin) {
-  if (node.num_inputs() == 0 || variable_of_handle(node.input(0)) == kNoVariable) return;
-  const OpRow* row = find_op_row(node.op());
-  if (row == nullptr || row->effect != Effect::kWritesVariables) return;
+  if (node.num_inputs() == 0 || variable_number(*node.input(0).node) == kNoVariable) return;
+  if (declared_effect(node) != Effect::kWritesVariables) return;
   for (const Value input : node.inputs()) {
-    const auto read = variable_buffers_.find(variable_of_handle(input));
+    const auto read = variable_buffers_.find(variable_number(*input.node));
     if (read == variable_buffers_.end()) continue;
     if (memory_.is_held(read->second))
       memory_.take_from_variable(read->second, shard_bytes_of(read->first), origin);
@@ -175,7 +169,7 @@ void OpRunner::write_variables(const Node& node, const Frame& frame, const Origi
   const Buffer value = frame[node.input(1)].buffer;
   if (!memory_.was_made_since(value, 1)) return;
   memory_.give_to_variable(value);
-  variable_buffers_[variable_of_handle(node.input(0))] = value;
+  variable_buffers_[variable_number(*node.input(0).node)] = value;
 }
 
 }  // namespace graphshard

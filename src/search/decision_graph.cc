@@ -110,9 +110,8 @@ class DecisionFinder {
   void use_handle(Node& node, int tensor, Port user, double runs, bool is_update) {
     if (!facts_.rule(node).holds_elements(tensor)) return;
     Container& container = container_of(tensor_of(node, tensor));
-    const OpRow* row = find_op_row(node.op());
     graph_.flows.push_back({container.port, user, runs, is_update});
-    if (row != nullptr && row->effect == Effect::kReadsVariables) return;
+    if (declared_effect(node) == Effect::kReadsVariables) return;
     graph_.flows.push_back({user, container.port, runs, is_update});
     if (!facts_.containers().is_variable(graph_.decisions[container.port.decision].container))
       container.elements = std::max(container.elements, runs);
@@ -241,9 +240,7 @@ class DecisionFinder {
 }  // namespace
 
 double whole_bytes(const Dims& sizes, int element_bytes, const Symbols& symbols) {
-  double bytes = element_bytes;
-  for (const Dim size : sizes) bytes *= symbols.estimate(size);
-  return bytes;
+  return element_bytes * symbols.estimate_elements(sizes);
 }
 
 DecisionGraph find_decisions(ProgramFacts& facts, std::span<const Entry> signatures,
