@@ -77,7 +77,7 @@ class DescribedNode {
 
   static void check_tensor(const Rule& rule, size_t tensor, const Facts& facts) {
     for (int d = 0; d < std::ssize(rule.tensors[tensor]); ++d) {
-      const int factor = rule.tensors[tensor][d];
+      const int factor = rule.factor_of(static_cast<int>(tensor), d);
       if (factor == kWhole || facts.is_handle()) continue;
       require(factor >= 0 && factor < std::ssize(rule.factors) && d < facts.rank(),
               "a rule names factors and dimensions that exist");
