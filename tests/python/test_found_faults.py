@@ -179,9 +179,8 @@ def test_only_outputs_that_wait_for_a_seeded_op_move_it_on(agrees, draw, waits):
 def test_an_output_brings_no_write_that_only_another_needs(agrees):
     def updates(x):
         w = variable(floats(7))
-        first = w.assign_add(x)
-        with tf.control_dependencies([first]):
-            second = w.assign(first * x)
+        first = w.assign_add(x) + 1  # One read, which the next write cannot overtake.
+        second = w.assign(first * x)
         return first, w.assign(x * 0), second, w.assign_sub(x * 3), w * x
 
     agrees(updates, "x=a", x=floats(7), calls=[[0], [3], [3], [2], [4], [1], [0, 2], [3], [4]])
