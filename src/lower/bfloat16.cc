@@ -1,6 +1,7 @@
 #include "lower/bfloat16.h"
 
 #include <absl/container/flat_hash_map.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <set>
