@@ -192,7 +192,7 @@ EffectOrder::Footprint EffectOrder::footprint_of(Node& node,
                                                  const std::vector<Variable>& variables) {
   Footprint footprint;
   for (Function* region : regions_of(node)) {
-    link(*region, variables);
+    link(*region, variables, !node.is(kLoopOp));
     footprint.add(footprints_[region]);
   }
   if (has_regions(node)) {
@@ -214,7 +214,7 @@ EffectOrder::Footprint EffectOrder::footprint_of(Node& node,
   return footprint;
 }
 
-void EffectOrder::link(Function& region, const std::vector<Variable>& variables) {
+void EffectOrder::link(Function& region, const std::vector<Variable>& variables, bool is_branch) {
   Footprint all;
   absl::flat_hash_map<int64_t, History> histories;
   histories.reserve(std::min(variables.size(), sequences_.at(&region).size()));
@@ -243,6 +243,8 @@ void EffectOrder::link(Function& region, const std::vector<Variable>& variables)
     } else if (!own.writes.empty()) {
       others.wait_for_writes(*node, results);
     }
+    // What waits for a choice waits only for its control results, and a write must not pass a read.
+    if (is_branch && !has_effect(*node)) region.add_control_result(node);
     all.add(own);
   }
   for (Node* effect : effects(region)) {

@@ -186,6 +186,26 @@ def test_an_output_brings_no_write_that_only_another_needs(agrees):
     agrees(updates, "x=a", x=floats(7), calls=[[0], [3], [3], [2], [4], [1], [0, 2], [3], [4]])
 
 
+@pytest.mark.parametrize("rule", ["w=a", "x=_"])
+def test_a_write_waits_for_the_reads_in_a_branch(agrees, rule):
+    def read_then_write(x, rows):
+        w = v1.Variable(floats(6, 3), name="w", use_resource=True)
+
+        def read_late():
+            late = x
+            for _ in range(30):
+                late = tf.sin(late)
+            return tf.gather(w, rows + tf.cast(tf.reduce_sum(late) * 0, tf.int32))
+
+        before = tf.cond(rows[0] > 0, read_late, lambda: x[:1])
+        with tf.control_dependencies([before]):
+            write = w.assign_add(tf.ones([6, 3]), read_value=False)
+        with tf.control_dependencies([write]):
+            return tf.identity(before)
+
+    agrees(read_then_write, rule, x=floats(2, 3), rows=np.int32([3]), calls=[[0]] * 20)
+
+
 def test_an_output_brings_no_check_that_only_another_needs(agrees):
     def checked(x):
         with tf.control_dependencies([raw.Assert(condition=False, data=[0])]):
