@@ -61,7 +61,7 @@ class WireLoader {
         continue;
       }
       const std::string_view bytes = in.bytes();
-      const std::string_view name = first_bytes_field(first_bytes_field(bytes, 1), 1);
+      const std::string_view name = bytes_field(first_bytes_field(bytes, 1), 1);
       const Function* twin = module_.find_function(name);
       if (twin != nullptr && twin->source_bytes().size() != bytes.size()) {
         fail("two different functions are named '{}'", name);

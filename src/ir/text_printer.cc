@@ -60,7 +60,7 @@ std::string print_node(std::string_view node_def, const Graph& graph) {
 class FunctionPrinter {
  public:
   FunctionPrinter(std::string_view function_def, Module& module)
-      : signature_(bytes_field(function_def, 1)),
+      : signature_(first_bytes_field(function_def, 1)),
         function_(*module.find_function(bytes_field(signature_, 1))) {
     for (WireReader in(function_def); in.next();) read_field(in);
   }

@@ -3,6 +3,7 @@
 #include "ir/call_graph.h"
 #include "ir/graph_def.h"
 #include "ir/traversal.h"
+#include "support/wire.h"
 
 namespace graphshard {
 namespace {
@@ -85,6 +86,15 @@ TEST(Graph, NamesThatWereNotListedAreWrittenUnique) {
   Builder builder(function.body());
   function.add_result("y", builder.op("Neg", {builder.op("Neg", {x})}));
   EXPECT_TRUE(contains(print_text_form(module), "Neg_1 = Neg(Neg)"));
+}
+
+TEST(Graph, AFunctionThatIsNamedTwiceHasItsLastName) {
+  const std::string signature = WireWriter().bytes(1, "first").bytes(1, "last").take();
+  const std::string library = WireWriter().bytes(1, WireWriter().bytes(1, signature).view()).take();
+  const std::string graph_def = WireWriter().bytes(2, library).take();
+  Module module;
+  read_graph_def(graph_def, module);
+  EXPECT_NE(module.find_function("last"), nullptr);
 }
 
 TEST(Graph, ALongChainNeedsNoRecursion) {
