@@ -46,3 +46,17 @@ def graphshard():
         return done
 
     return run
+
+
+@pytest.fixture
+def rewrite(graphshard, tmp_path):
+    """rewrite(graph_def, passes) gives the graph after `opt`; with `status=1`, the message."""
+
+    def run(graph, passes, *flags, status=0):
+        source, out = tmp_path / "in.pb", tmp_path / "out.pb"
+        source.write_bytes(graph.SerializeToString(deterministic=True))
+        flags = ["--force", "--passes", passes, *flags]
+        done = graphshard("opt", source, "-o", out, *flags, status=status)
+        return done.stderr if status else tf.compat.v1.GraphDef.FromString(out.read_bytes())
+
+    return run

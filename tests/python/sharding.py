@@ -1,5 +1,6 @@
 """Shards a model, and holds it against the original, both run by stock TensorFlow."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -49,12 +50,21 @@ def with_gradients(function):
     return run
 
 
+def tensors_of(prefix):
+    reader = tf.train.load_checkpoint(str(prefix))
+    return {key: reader.get_tensor(key) for key in reader.get_variable_to_shape_map()}
+
+
+def new_session(devices=8):
+    config = v1.ConfigProto(device_count={"CPU": devices}, operation_timeout_in_ms=60_000)
+    return v1.Session(graph=tf.Graph(), config=config)
+
+
 class Loaded:
     """A SavedModel in a Session, with soft placement off."""
 
     def __init__(self, path):
-        config = v1.ConfigProto(device_count={"CPU": 8}, operation_timeout_in_ms=60_000)
-        self.session = v1.Session(graph=tf.Graph(), config=config)
+        self.session = new_session()
         with self.session.graph.as_default():
             self.meta = v1.saved_model.load(self.session, ["serve"], str(path))
 
@@ -69,8 +79,7 @@ class Loaded:
         """Writes a checkpoint, and returns what is in it."""
         saver = self.meta.saver_def
         self.session.run(saver.save_tensor_name, {saver.filename_tensor_name: str(prefix)})
-        reader = tf.train.load_checkpoint(str(prefix))
-        return {key: reader.get_tensor(key) for key in reader.get_variable_to_shape_map()}
+        return tensors_of(prefix)
 
     def restore(self, prefix):
         saver = self.meta.saver_def
@@ -126,23 +135,34 @@ def shard(graphshard, model, mesh, *flags, name="sharded"):
     return Sharded(model, out, json.loads(done.stdout))
 
 
-def export_v1(path, build):
-    """`build()` makes a TF1 graph, and returns its inputs and outputs by key."""
-    v1.disable_control_flow_v2()
+def estimate(graphshard, model, mesh, *flags, hardware="cpu"):
+    arguments = ["--mesh", mesh, "--dry-run", "--json", "--hardware", hardware, *flags]
+    return json.loads(graphshard("shard", model, *arguments).stdout)["estimates"][0]
+
+
+@contextlib.contextmanager
+def new_graph(v2_flow=True):
+    (v1.enable_control_flow_v2 if v2_flow else v1.disable_control_flow_v2)()
     try:
-        with tf.Graph().as_default(), v1.Session() as session:
-            inputs, outputs = build()
-            session.run(v1.global_variables_initializer())
-            signature = v1.saved_model.predict_signature_def(inputs, outputs)
-            builder = v1.saved_model.Builder(str(path))
-            builder.add_meta_graph_and_variables(
-                session,
-                ["serve"],
-                {"serving_default": signature},
-                assets_collection=v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS),
-                main_op=v1.tables_initializer(),
-            )
-            builder.save()
+        with tf.Graph().as_default() as graph:
+            yield graph
     finally:
         v1.enable_control_flow_v2()
+
+
+def export_v1(path, build):
+    """`build()` makes a TF1 graph, and returns its inputs and outputs by key."""
+    with new_graph(v2_flow=False), v1.Session() as session:
+        inputs, outputs = build()
+        session.run(v1.global_variables_initializer())
+        signature = v1.saved_model.predict_signature_def(inputs, outputs)
+        builder = v1.saved_model.Builder(str(path))
+        builder.add_meta_graph_and_variables(
+            session,
+            ["serve"],
+            {"serving_default": signature},
+            assets_collection=v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS),
+            main_op=v1.tables_initializer(),
+        )
+        builder.save()
     return path

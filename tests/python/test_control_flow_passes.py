@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from sharding import new_graph, v1
 from tensorflow.python.ops import control_flow_ops
 
 from graphshard.devices import all_nodes
 
-v1 = tf.compat.v1
 V1_FLOW = {"Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond", "_SwitchN"}
 V1_FLOW |= {"ControlTrigger"} | {f"Ref{op}" for op in V1_FLOW}
 FUNCTIONAL = {prefix + op for prefix in ("", "Stateless") for op in ("If", "Case", "While")}
@@ -271,17 +271,11 @@ NEED_REFERENCES += [temporary_variable, initialised_value]
 
 def build_graph(build, v2=False):
     """The graph, and the names of its results."""
-    graph = tf.Graph()
-    was_v2 = v1.control_flow_v2_enabled()
-    (v1.enable_control_flow_v2 if v2 else v1.disable_control_flow_v2)()
-    try:
-        with graph.as_default():
-            kinds = [("x", tf.float32, X.shape), ("p", tf.bool, []), ("q", tf.bool, [])]
-            inputs = [v1.placeholder(t, s, name) for name, t, s in [*kinds, ("n", tf.int32, [])]]
-            results = [tf.identity(y, "result").name for y in build(*inputs)]
-            v1.global_variables_initializer()
-    finally:
-        (v1.enable_control_flow_v2 if was_v2 else v1.disable_control_flow_v2)()
+    with new_graph(v2) as graph:
+        kinds = [("x", tf.float32, X.shape), ("p", tf.bool, []), ("q", tf.bool, [])]
+        inputs = [v1.placeholder(t, s, name) for name, t, s in [*kinds, ("n", tf.int32, [])]]
+        results = [tf.identity(y, "result").name for y in build(*inputs)]
+        v1.global_variables_initializer()
     return graph.as_graph_def(), results
 
 
@@ -302,20 +296,10 @@ def assert_same_steps(got, want):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5, strict=True)
 
 
-@pytest.fixture
-def rewrite(graphshard, tmp_path):
-    def run(graph, passes, *arguments):
-        source, out = tmp_path / "in.pb", tmp_path / "out.pb"
-        source.write_bytes(graph.SerializeToString())
-        graphshard("opt", source, "-o", out, "--force", "--passes", passes, *arguments)
-        return v1.GraphDef.FromString(out.read_bytes())
-
-    return run
-
-
 @pytest.mark.parametrize("build", CASES + ONLY_V1)
 def test_tf1_graph_through_each_pass(rewrite, build):
     graph, results = build_graph(build)
+    assert ops_of(graph) & (REFERENCES | V1_FLOW | FUNCTIONAL)
     want = run_steps(graph, results)
     for name, gone in [
         ("resource-variables", REFERENCES),
@@ -328,9 +312,8 @@ def test_tf1_graph_through_each_pass(rewrite, build):
         if graph == before:
             continue
         assert_same_steps(run_steps(graph, results), want)
-        if (
-            ops_of(graph) & FUNCTIONAL
-        ):  # Also as If and While kernels, which TensorFlow won't lower.
+        # Also as If and While kernels, which TensorFlow won't lower.
+        if ops_of(graph) & FUNCTIONAL:
             unlowered = v1.GraphDef.FromString(graph.SerializeToString())
             for node in all_nodes(unlowered):
                 node.attr.pop("_lower_using_switch_merge", None)
@@ -372,8 +355,7 @@ def test_a_loop_is_not_made_to_run_an_update_that_nothing_needs(rewrite):
 
     graph, results = build_graph(build)
     entries = ["--fetch", results[0], "--target", "init"]
-    with pytest.raises(AssertionError, match="run prune first"):
-        rewrite(graph, "functionalize", *entries)
+    assert "run prune first" in rewrite(graph, "functionalize", *entries, status=1)
     pruned = rewrite(graph, "prune,functionalize", *entries)
     assert run_steps(pruned, results[0], [{"n:0": 3}, {"n:0": 2}]) == [3, 2]
 

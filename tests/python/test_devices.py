@@ -6,41 +6,31 @@ import json
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
+from outputs import FULL_TRACE, graph_of, put_on_local_cpus, traced_nodes
+from sharding import new_session, v1
 from tensorflow.python.framework import kernels
 
 from examples.local_cluster import write_cluster
-from graphshard.verifier.model import move_to_local_cpus
 
-v1 = tf.compat.v1
 BATCHES = [np.random.default_rng(n).normal(size=(n, 5)).astype("f4") for n in (13, 2, 0, 13)]
 
 
-def meta_graph(path):
-    return saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes())
-
-
-def run(path, batches=BATCHES, trace=None):
+def run(path, trace=None):
     """Each call's outputs. The model's devices are replaced, in its file."""
-    saved = meta_graph(path)
-    cpus, _ = move_to_local_cpus(saved.meta_graphs[0].graph_def)
-    (path / "saved_model.pb").write_bytes(saved.SerializeToString())
-    config = v1.ConfigProto(device_count={"CPU": cpus}, operation_timeout_in_ms=60_000)
-    with v1.Session(graph=tf.Graph(), config=config) as session:
-        signature = v1.saved_model.load(session, ["serve"], str(path)).signature_def[
-            "serving_default"
-        ]
+    with new_session(put_on_local_cpus(path)) as session:
+        meta = v1.saved_model.load(session, ["serve"], str(path))
+        signature = meta.signature_def["serving_default"]
         fetches = {key: info.name for key, info in signature.outputs.items()}
-        options = trace and v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE)
+        options = trace and FULL_TRACE
         return [
-            session.run(fetches, {signature.inputs["x"].name: x}, options, trace) for x in batches
+            session.run(fetches, {signature.inputs["x"].name: x}, options, trace) for x in BATCHES
         ]
 
 
-def assert_same(got, want):
+def assert_same_calls(got, want):
     for ours, theirs in zip(got, want, strict=True):
         for key, value in theirs.items():
-            np.testing.assert_allclose(ours[key], value, rtol=1e-4, atol=1e-5, err_msg=key)
+            np.testing.assert_allclose(ours[key], value, 1e-4, 1e-5, err_msg=key, strict=True)
 
 
 @pytest.fixture(scope="module")
@@ -108,25 +98,24 @@ def shard(graphshard, tmp_path):
 )
 def test_training_matches_one_device(trainer, shard, hosts, flags):
     model, want = trainer
-    assert_same(run(shard(model, flags, hosts)), want)
+    assert_same_calls(run(shard(model, flags, hosts)), want)
 
 
 def test_collective_ops_take_the_place_of_sums_and_gathers(trainer, shard):
     out = shard(trainer[0], "--mesh 2 --collectives nccl --shard-weights")
-    ops = {node.op for node in meta_graph(out).meta_graphs[0].graph_def.node}
+    ops = {node.op for node in graph_of(out).node}
     assert {"CollectiveReduceV2", "CollectiveGatherV2"} <= ops
 
 
 def test_xla_compiles_the_marked_work(trainer, shard):
     trace = v1.RunMetadata()
-    assert_same(run(shard(trainer[0], "--mesh 2 --xla"), trace=trace), trainer[1])
-    labels = [n.timeline_label for d in trace.step_stats.dev_stats for n in d.node_stats]
-    assert any("_XlaRun" in label for label in labels)
+    assert_same_calls(run(shard(trainer[0], "--mesh 2 --xla"), trace=trace), trainer[1])
+    assert traced_nodes(trace, "_XlaRun")
 
 
 def test_only_slices_of_inputs_cross_hosts_and_each_tensor_once(trainer, shard):
     out = shard(trainer[0], "--mesh data=2,model=2 --layout w1=_,model", hosts=2)
-    nodes = {node.name: node for node in meta_graph(out).meta_graphs[0].graph_def.node}
+    nodes = {node.name: node for node in graph_of(out).node}
     readers = collections.defaultdict(set)
     for node in nodes.values():
         for tensor in (name for name in node.input if not name.startswith("^")):
@@ -134,7 +123,7 @@ def test_only_slices_of_inputs_cross_hosts_and_each_tensor_once(trainer, shard):
             if "task:0" in source.device and "task:1" in node.device:
                 assert source.name != "serving_default_x"
                 readers[tensor].add(node.device)
-    assert readers and "serving_default_x" in nodes
+    assert readers and "task:0" in nodes["serving_default_x"].device
     assert all(len(devices) == 1 for devices in readers.values())
 
 
@@ -155,7 +144,7 @@ def test_gpus_get_only_ops_that_they_have_kernels_for(trainer, shard):
     out = shard(trainer[0], "--mesh 2 --devices gpu --shard-weights --collectives nccl")
     graph = tf.Graph()
     with graph.as_default():
-        tf.import_graph_def(meta_graph(out).meta_graphs[0].graph_def, name="")
+        tf.import_graph_def(graph_of(out), name="")
     graph_def = graph.as_graph_def()
     inner = [node for function in graph_def.library.function for node in function.node_def]
     on_gpus = [n for n in graph_def.node if "GPU" in n.device] + [n for n in inner if not n.device]
@@ -175,7 +164,7 @@ def test_a_tensor_array_outlives_an_exchange(shard, tmp_path, flags):
         flow = tf.raw_ops.TensorArrayWriteV3(handle=handle, index=1, value=centred, flow_in=flow)
         y = tf.raw_ops.TensorArrayReadV3(handle=handle, index=1, flow_in=flow, dtype=x.dtype)
         v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": y})
-    assert_same(run(shard(tmp_path / "model", f"--mesh 2 {flags}")), run(tmp_path / "model"))
+    assert_same_calls(run(shard(tmp_path / "model", f"--mesh 2 {flags}")), run(tmp_path / "model"))
 
 
 def test_a_chief_comes_before_the_workers(trainer, graphshard, tmp_path):

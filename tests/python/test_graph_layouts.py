@@ -9,6 +9,8 @@ from tensorflow.dtensor.python import gen_dtensor_ops
 from tensorflow.experimental import dtensor
 from tensorflow.python.compiler.xla.experimental import xla_sharding
 
+from graphshard.devices import all_nodes
+
 MESH = "data=2,model=2"
 GRID = np.arange(4).reshape(2, 2)
 X, W = floats(6, 4), floats(4, 4)
@@ -53,7 +55,7 @@ def sharded(graphshard, tmp_path, capfd):
         result = shard(graphshard, path, mesh, *flags)
         result.original = plain
         graph = result.assert_agrees({"x": X})[1].meta.graph_def
-        for node in [*graph.node, *(n for f in graph.library.function for n in f.node_def)]:
+        for node in all_nodes(graph):
             assert not node.op.startswith(("Relayout", "XlaSharding", "CopyToMesh"))
             assert "_XlaSharding" not in node.attr
         result.printed = capfd.readouterr().err

@@ -3,25 +3,20 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from sharding import Loaded, assert_same, export, export_v1, layouts, shard
-from tensorflow.core.protobuf import saved_model_pb2
+from outputs import FULL_TRACE, largest_tensor, put_on_local_cpus
+from sharding import (
+    Loaded,
+    assert_same,
+    export,
+    export_v1,
+    layouts,
+    new_session,
+    shard,
+    tensors_of,
+    v1,
+)
 
 from examples.local_cluster import write_cluster
-from graphshard.verifier.model import move_to_local_cpus
-
-v1 = tf.compat.v1
-
-
-def load_on_local_cpus(path):
-    saved = saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes())
-    move_to_local_cpus(saved.meta_graphs[0].graph_def)
-    (path / "saved_model.pb").write_bytes(saved.SerializeToString())
-    return tf.saved_model.load(str(path))
-
-
-def tensors_of(prefix):
-    reader = tf.train.load_checkpoint(str(prefix))
-    return {key: reader.get_tensor(key) for key in reader.get_variable_to_shape_map()}
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +39,13 @@ def tables(tmp_path_factory):
 
 @pytest.mark.parametrize("hosts", [0, 2])
 def test_admin_signatures_save_and_free(graphshard, tables, tmp_path, hosts):
-    layouts = ["rows=a+b", "columns=b,a", "half=_,a"]
-    flags = ["--mesh", "a=2,b=2", "--admin-signatures", *(f"--layout={text}" for text in layouts)]
+    flags = ["--mesh", "a=2,b=2", "--admin-signatures"]
+    flags += layouts("rows=a+b", "columns=b,a", "half=_,a")
     if hosts:
         flags += ["--cluster", write_cluster(tmp_path / "cluster.json", hosts)]
     graphshard("shard", tables, "-o", tmp_path / "out", *flags)
-    model = load_on_local_cpus(tmp_path / "out")
+    put_on_local_cpus(tmp_path / "out")
+    model = tf.saved_model.load(str(tmp_path / "out"))
     model.signatures["serving_default"]()
     model.signatures["graphshard_save"](prefix=tf.constant(str(tmp_path / "saved")))
 
@@ -80,19 +76,12 @@ def test_initialisers_draw_only_their_share(graphshard, tmp_path, layout):
         want = session.run(variable)
     flags = ["--mesh", "model=4", "--layout", f"w={layout}", "--fetch", "value:0"]
     graphshard("shard", tmp_path / "graph.pb", "-o", tmp_path / "out", *flags)
-    with v1.Session(graph=tf.Graph(), config=v1.ConfigProto(device_count={"CPU": 4})) as session:
+    with new_session(4) as session:
         meta = v1.saved_model.load(session, ["serve"], str(tmp_path / "out"))
         np.testing.assert_array_equal(session.run("value:0"), want)
         init, trace = meta.signature_def["__saved_model_init_op"], v1.RunMetadata()
-        options = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE)
-        session.run(init.outputs["__saved_model_init_op"].name, None, options, trace)
-    sizes = [
-        np.prod([dim.size for dim in output.tensor_description.shape.dim])
-        for device in trace.step_stats.dev_stats
-        for node in device.node_stats
-        for output in node.output
-    ]
-    assert want.size / 4 <= max(sizes) < want.size / 3
+        session.run(init.outputs["__saved_model_init_op"].name, None, FULL_TRACE, trace)
+    assert want.size / 4 <= largest_tensor(trace) < want.size / 3
 
 
 def counters(path, saver):

@@ -1,12 +1,13 @@
 """`graphshard lower`: lowered graphs run in TensorFlow and give what a TPU would."""
 
-import contextlib
 import json
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import tpu_models
+from lowering import Lowered, cpus
+from sharding import new_graph, new_session
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
@@ -19,45 +20,8 @@ v1, tpu, raw = tf.compat.v1, tf.compat.v1.tpu, tf.raw_ops
 X = np.arange(12, dtype=np.float32).reshape(3, 4) / 4 - 1
 
 
-def cpus(count):
-    return "--devices", ",".join(f"/device:CPU:{i}" for i in range(count))
-
-
-def new_session(devices=8):
-    config = v1.ConfigProto(device_count={"CPU": devices}, operation_timeout_in_ms=30_000)
-    return v1.Session(graph=tf.Graph(), config=config)
-
-
-@contextlib.contextmanager
-def new_graph(v2_flow=True):
-    (v1.enable_control_flow_v2 if v2_flow else v1.disable_control_flow_v2)()
-    try:
-        with tf.Graph().as_default() as graph:
-            yield graph
-    finally:
-        v1.enable_control_flow_v2()
-
-
 def variable(value, name="w"):
     return v1.Variable(value, name=name, use_resource=True)
-
-
-class Lowered:
-    """Runs a lowered graph by the tensors and ops of the original."""
-
-    def __init__(self, path, summary):
-        self.summary = summary
-        self.graph_def = v1.GraphDef.FromString(path.read_bytes())
-        self.nodes = [*self.graph_def.node]
-        self.nodes += [n for f in self.graph_def.library.function for n in f.node_def]
-        assert not [n.name for n in self.nodes if "TPU" in n.op + n.device]
-        self.session = new_session(len(summary["devices"]))
-        with self.session.graph.as_default():
-            tf.import_graph_def(self.graph_def, name="")
-
-    def __call__(self, fetches, feeds=None):
-        names = tf.nest.map_structure(lambda f: getattr(f, "name", f), fetches)
-        return self.session.run(names, feeds)
 
 
 @pytest.fixture
@@ -179,6 +143,46 @@ def test_each_replica_changes_its_own_copy_of_a_shared_variable(lower, v2_flow):
     assert lowered(stored) == 5
 
 
+def write_in_branch(write):
+    return tf.cond(tf.constant(True), write, tf.no_op)
+
+
+def write_in_loop(write):
+    def body(i, y):
+        with tf.control_dependencies([write()]):
+            return i + 1, y + 1
+
+    return tf.group(v1.while_loop(lambda i, _: i < 1, body, [0, 0.0], parallel_iterations=1))
+
+
+@pytest.mark.parametrize("v2_flow", [False, True])
+@pytest.mark.parametrize("outer", [write_in_branch, write_in_loop])
+@pytest.mark.parametrize("inner", [write_in_branch, write_in_loop, lambda write: write()])
+def test_a_branch_or_loop_runs_for_its_writes_alone(lower, v2_flow, outer, inner):
+    with new_graph(v2_flow):
+        w = variable(1.0)
+
+        def step(x):
+            return tf.group(outer(lambda: tf.group(inner(lambda: w.assign_add(x).op))))
+
+        run = tpu.replicate(step, [[tf.constant(2.0)]] * 2)
+        stored = w.read_value()
+        lowered = lower()
+    lowered(run)
+    assert lowered(stored) == 3
+
+
+def test_replicas_agree_on_a_branch_that_several_indices_choose(lower):
+    def step(index):
+        return tf.switch_case(index, [lambda: 0.0, lambda: tpu.cross_replica_sum(1.0)])
+
+    with new_graph():
+        indices = v1.placeholder(tf.int32, [3])
+        results = tpu.replicate(step, [[index] for index in tf.unstack(indices)])
+        lowered = lower()
+    assert lowered(results, {indices.name: [1, -1, 7]}) == [[3]] * 3
+
+
 def test_cluster_is_atomic_and_host_work_shares_its_variable(lower):
     with new_graph():
         count, log = variable(0.0, "count"), variable(0.0, "log")
@@ -192,7 +196,7 @@ def test_cluster_is_atomic_and_host_work_shares_its_variable(lower):
         results = tpu.replicate(step, [[tf.constant(2.0), 0.0], [tf.constant(3.0), late]])
         state = [count.read_value(), log.read_value()]
         lowered = lower()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="late"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="placeholder tensor 'late'"):
         lowered(results[0])
     assert lowered(state) == [0, 0]
     lowered(results[0], {"late:0": 0})

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tpu_models
-from test_lower import Lowered, cpus, new_graph, new_session
+from lowering import Lowered, cpus
+from outputs import FULL_TRACE, size_of, traced_nodes
+from sharding import new_graph, new_session
 
 v1, tpu, raw = tf.compat.v1, tf.compat.v1.tpu, tf.raw_ops
 REPLICAS, SHAPE = 3, (7, 11)
@@ -148,12 +150,10 @@ def test_a_step_exchanges_only_its_gradient_and_its_weight(lower_both, update):
         loss = repeat(4, training_step(update, [mirrored(name) for name in "wmv"]))
         _, split = lower_both()
     trace = v1.RunMetadata()
-    split.session.run(loss.name, None, v1.RunOptions(trace_level="FULL_TRACE"), trace)
-    nodes = [node for device in trace.step_stats.dev_stats for node in device.node_stats]
+    split.session.run(loss.name, None, FULL_TRACE, trace)
 
     def sizes(op):
-        made = [n.output[0] for n in nodes if f" = {op}(" in n.timeline_label and n.output]
-        return [np.prod([d.size for d in t.tensor_description.shape.dim]) for t in made]
+        return [size_of(node.output[0]) for node in traced_nodes(trace, op) if node.output]
 
     assert sizes("SplitV") == [77 // REPLICAS] * 4
     # The weight in each step, and all three variables at the end.
@@ -290,6 +290,6 @@ def test_a_loop_within_the_cluster(graphshard, tmp_path):
                 session.run(["enqueue", "train"])
             weights.append(session.run({w.name: w for w in v1.global_variables()}))
     # Six matrices and their momenta. The table, whose rows are looked up, stays whole.
-    assert json.loads(done.stdout)["clusters"][0]["split_variables"] == 12
+    assert json.loads(done.stdout)["clusters"][0]["split_variables"] == 12 < len(weights[0])
     for name, want in weights[0].items():
         np.testing.assert_allclose(weights[1][name], want, 1e-4, 1e-5, err_msg=name, strict=True)

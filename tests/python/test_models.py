@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from google.protobuf import text_format
-from tensorflow.core.protobuf import saved_model_pb2
+from outputs import graph_of, read_saved_model, write_saved_model
+from sharding import Loaded, v1
 
-v1 = tf.compat.v1
 VECTOR = tf.TensorSpec([None], tf.float32)
 
 
@@ -54,18 +54,12 @@ def model(tmp_path_factory):
     return folder / "model"
 
 
+def as_lists(results):
+    return {key: np.asarray(value).tolist() for key, value in results.items()}
+
+
 def serve(path, **inputs):
-    with v1.Session(graph=tf.Graph()) as session:
-        signature = v1.saved_model.load(session, ["serve"], str(path)).signature_def[
-            "serving_default"
-        ]
-        feeds = {signature.inputs[key].name: value for key, value in inputs.items()}
-        results = session.run({key: t.name for key, t in signature.outputs.items()}, feeds)
-        return {key: np.asarray(value).tolist() for key, value in results.items()}
-
-
-def read_saved_model(folder):
-    return saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+    return as_lists(Loaded(path)(**inputs))
 
 
 def same_message(a, b):
@@ -85,7 +79,7 @@ def test_a_saved_function_becomes_the_signature(graphshard, model, tmp_path, nam
     assert serve(tmp_path / "out", **inputs) == outputs
     loaded = tf.saved_model.load(str(tmp_path / "out"))
     results = loaded.signatures["serving_default"](**{k: tf.constant(x) for k, x in inputs.items()})
-    assert {key: np.asarray(value).tolist() for key, value in results.items()} == outputs
+    assert as_lists(results) == outputs
 
 
 def test_a_wrong_function_name_lists_the_right_ones(graphshard, model, tmp_path):
@@ -116,7 +110,7 @@ def test_a_graph_reads_back_exactly(graphshard, model, tmp_path, ending):
     graphshard("opt", model, "-o", tmp_path / f"graph.{ending}")
     graphshard("opt", tmp_path / f"graph.{ending}", "-o", tmp_path / "graph.pb")
     graph = v1.GraphDef.FromString((tmp_path / "graph.pb").read_bytes())
-    assert same_message(graph, read_saved_model(model).meta_graphs[0].graph_def)
+    assert same_message(graph, graph_of(model))
 
 
 def test_an_error_gives_the_python_line(graphshard, model, tmp_path):
@@ -126,7 +120,7 @@ def test_an_error_gives_the_python_line(graphshard, model, tmp_path):
         f for f in saved.meta_graphs[0].graph_def.library.function if "mix" in f.signature.name
     )
     next(node for node in mix.node_def if node.op == "Mul").input[0] = "nowhere"
-    (tmp_path / "broken/saved_model.pb").write_bytes(saved.SerializeToString())
+    write_saved_model(tmp_path / "broken", saved)
     line = Inner.mix.python_function.__code__.co_firstlineno + 2
     assert f"test_models.py:{line}: " in graphshard("inspect", tmp_path / "broken", status=1).stderr
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from capped import run_capped
 from conftest import COMMAND
-from tensorflow.core.protobuf import saved_model_pb2
+from outputs import read_saved_model, write_saved_model
 
 GRAPH = "x = Placeholder dtype=float32 shape=shape[8,4]\ny = Neg(x)\n"
 ENDS = ["--feed", "x", "--fetch", "y"]
@@ -40,10 +40,9 @@ def model(graphshard, tmp_path, monkeypatch):
 
 
 def name_asset(model, filename):
-    file = model / "saved_model.pb"
-    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+    saved = read_saved_model(model)
     saved.meta_graphs[0].asset_file_def.add(filename=filename).tensor_info.name = "x:0"
-    file.write_bytes(saved.SerializeToString())
+    write_saved_model(model, saved)
 
 
 @pytest.mark.parametrize(

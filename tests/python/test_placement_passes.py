@@ -5,23 +5,10 @@ import random
 import numpy as np
 import pytest
 import tensorflow as tf
+from sharding import v1
 
-v1 = tf.compat.v1
 CPUS = [f"/job:localhost/replica:0/task:0/device:CPU:{i}" for i in range(3)]
-
-
-@pytest.fixture
-def rewrite(graphshard, tmp_path):
-    """The rewritten graph; with `status=1`, the error message."""
-
-    def run(graph, passes, *arguments, status=0):
-        source, out = tmp_path / "in.pb", tmp_path / "out.pb"
-        source.write_bytes(graph.SerializeToString())
-        arguments = ["--force", "--passes", passes, "--devices", ",".join(CPUS), *arguments]
-        done = graphshard("opt", source, "-o", out, *arguments, status=status)
-        return done.stderr if status else v1.GraphDef.FromString(out.read_bytes())
-
-    return run
+DEVICES = ["--devices", ",".join(CPUS)]
 
 
 def plain_session(graph, soft=False):
@@ -84,7 +71,7 @@ def random_graph(seed):
 @pytest.mark.parametrize("seed", range(24))
 def test_place_agrees_with_tensorflow(rewrite, seed):
     graph, soft = random_graph(seed), seed % 2 == 1
-    flags = ["--soft-placement"] * soft
+    flags = DEVICES + ["--soft-placement"] * soft
     try:
         want = tensorflow_placement(graph, soft)
     except tf.errors.InvalidArgumentError:
@@ -124,7 +111,7 @@ def two_steps(session):
 def test_rewritten_graph_gives_the_same_results(rewrite, passes):
     with tf.Graph().as_default() as original:
         build_layers()
-    merged = rewrite(original.as_graph_def(), passes)
+    merged = rewrite(original.as_graph_def(), passes, *DEVICES)
     assert [node.op for node in merged.node].count("_VarHandlesOp") == 2
     results = []
     for graph in original.as_graph_def(), merged:

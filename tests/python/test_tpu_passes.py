@@ -11,10 +11,10 @@ import io
 import json
 import random
 import tarfile
-from pathlib import Path
 
 import pytest
 import tensorflow as tf
+from conftest import ROOT
 from graph_parity import difference
 
 from graphshard.devices import all_nodes
@@ -22,7 +22,7 @@ from graphshard.devices import all_nodes
 GraphDef = tf.compat.v1.GraphDef
 TO_TRANSFERS = "encapsulate,build-replicate-ops,extract-outside-compilation"
 
-with tarfile.open(Path(__file__).parents[1] / "data/tpu_rewrites.tar.xz") as archive:
+with tarfile.open(ROOT / "tests/data/tpu_rewrites.tar.xz") as archive:
     FILES = {entry.name: archive.extractfile(entry).read() for entry in archive if entry.isfile()}
 ROWS = list(csv.DictReader(io.StringIO(FILES["index.tsv"].decode()), delimiter="\t"))
 GOOD = sorted(
@@ -36,19 +36,6 @@ def golden(case, name="input.pb"):
     return GraphDef.FromString(FILES[f"{case}/{name}"])
 
 
-@pytest.fixture
-def opt(graphshard, tmp_path):
-    """The graph after the passes; with `status=1`, the message."""
-
-    def run(graph, passes, status=0):
-        source, out = tmp_path / "in.pb", tmp_path / "out.pb"
-        source.write_bytes(graph.SerializeToString(deterministic=True))
-        done = graphshard("opt", source, "--passes", passes, "-o", out, "--force", status=status)
-        return done.stderr if status else GraphDef.FromString(out.read_bytes())
-
-    return run
-
-
 def generated_names(graph):
     functions = {f.signature.name: f for f in graph.library.function}
     return (
@@ -60,19 +47,20 @@ def generated_names(graph):
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row['case']}/{row['passes']}")
-def test_gives_what_tensorflow_gives(opt, row):
+def test_gives_what_tensorflow_gives(rewrite, row):
     source = golden(row["case"], row["input"])
     if row["expect"].startswith("error: "):
-        assert row["expect"].removeprefix("error: ") in opt(source, row["passes"], status=1)
+        assert row["expect"].removeprefix("error: ") in rewrite(source, row["passes"], status=1)
         return
     want = golden(row["case"], row["expect"])
-    assert difference(source, want, opt(source, row["passes"]), set(row["ignore"].split())) is None
+    got = rewrite(source, row["passes"])
+    assert difference(source, want, got, set(row["ignore"].split())) is None
 
 
 @pytest.mark.parametrize("case", ["oc_in_while_lifted", "oc_resource_arg", "oc_middle_dynamic"])
-def test_the_head_and_tail_may_have_been_extracted_before(opt, case):
+def test_the_head_and_tail_may_have_been_extracted_before(rewrite, case):
     source = golden(case, "head_tail.pb")
-    got = opt(source, "extract-outside-compilation")
+    got = rewrite(source, "extract-outside-compilation")
     assert difference(source, golden(case, "extract.pb"), got) is None
 
 
@@ -84,24 +72,24 @@ def test_the_comparison_sees_swapped_inputs():
 
 
 @pytest.mark.parametrize("case", sorted(set(GOOD) - {"duplicate_cluster_names"}))
-def test_shuffling_the_nodes_changes_no_name(opt, case):
+def test_shuffling_the_nodes_changes_no_name(rewrite, case):
     graph = golden(case)
-    want = generated_names(opt(graph, TO_TRANSFERS))
+    want = generated_names(rewrite(graph, TO_TRANSFERS))
     for nodes in [graph.node, *(f.node_def for f in graph.library.function)]:
         shuffled = [type(n).FromString(n.SerializeToString()) for n in nodes]
         random.Random(case).shuffle(shuffled)
         del nodes[:]
         nodes.extend(shuffled)
-    assert generated_names(opt(graph, TO_TRANSFERS)) == want
+    assert generated_names(rewrite(graph, TO_TRANSFERS)) == want
 
 
 @pytest.mark.parametrize("case", GOOD)
-def test_the_pipeline_leaves_no_cluster_and_no_host_work_on_the_device(opt, case):
+def test_the_pipeline_leaves_no_cluster_and_no_host_work_on_the_device(rewrite, case):
     source = golden(case)
-    graph = opt(source, "tpu")
+    graph = rewrite(source, "tpu")
     functions = {f.signature.name: f for f in graph.library.function}
     clusters = [n for n in graph.node if n.op == "_TPUReplicate"]
-    exposed = opt(source, "lower-control-flow").node
+    exposed = rewrite(source, "lower-control-flow").node
     assert len(clusters) == sum(n.op == "TPUReplicateMetadata" for n in exposed)
     assert not [n.name for n in graph.node if n.op.startswith("TPUReplicate")]
     for cluster in clusters:
@@ -110,10 +98,11 @@ def test_the_pipeline_leaves_no_cluster_and_no_host_work_on_the_device(opt, case
             assert node.op not in ("Switch", "Merge")
 
 
-def test_the_pipeline_isolates_calls_and_merges_variables(opt):
+def test_the_pipeline_isolates_calls_and_merges_variables(rewrite):
     calls = golden("call_returns_resource")
-    assert len(opt(calls, "tpu").node) == len(opt(calls, "isolate-calls").node) > len(calls.node)
-    assert "_VarHandlesOp" in {n.op for n in opt(golden("replicate_2_args"), "tpu").node}
+    isolated = rewrite(calls, "isolate-calls")
+    assert len(rewrite(calls, "tpu").node) == len(isolated.node) > len(calls.node)
+    assert "_VarHandlesOp" in {n.op for n in rewrite(golden("replicate_2_args"), "tpu").node}
 
 
 def inferred_shapes(graph):
@@ -124,24 +113,31 @@ def inferred_shapes(graph):
     }
 
 
-@pytest.mark.parametrize(
-    "row", [r for r in ROWS if r["expect"] == "encapsulate_only.pb"], ids=lambda row: row["case"]
-)
-def test_inferred_shapes_never_contradict_tensorflows(opt, row):
+# Where no cluster is at the top level, the pass infers nothing.
+SHAPE_ROWS = [
+    row
+    for row in ROWS
+    if row["expect"] == "encapsulate_only.pb" and row["case"] != "function_not_inlined"
+]
+
+
+@pytest.mark.parametrize("row", SHAPE_ROWS, ids=lambda row: row["case"])
+def test_inferred_shapes_never_contradict_tensorflows(rewrite, row):
     want = inferred_shapes(golden(row["case"], row["expect"]))
-    got = inferred_shapes(opt(golden(row["case"], row["input"]), "encapsulate"))
+    got = inferred_shapes(rewrite(golden(row["case"], row["input"]), "encapsulate"))
+    assert any(got[key].is_fully_defined() for key in got.keys() & want.keys())
     assert [key for key in got if not got[key].is_compatible_with(want.get(key))] == []
 
 
-def test_known_shapes_are_listed_on_the_host_compute(opt):
-    graph = opt(golden("oc_middle"), TO_TRANSFERS)
+def test_known_shapes_are_listed_on_the_host_compute(rewrite):
+    graph = rewrite(golden("oc_middle"), TO_TRANSFERS)
     (compute,) = (n for n in all_nodes(graph) if n.op == "XlaHostCompute")
     assert [tf.TensorShape(shape) for shape in compute.attr["shapes"].list.shape] == [[2, 2]]
     assert len(graph.library.function) == 1
 
 
-def test_a_shape_that_only_the_values_decide_gets_a_function(opt):
-    graph = opt(golden("oc_middle_dynamic"), TO_TRANSFERS)
+def test_a_shape_that_only_the_values_decide_gets_a_function(rewrite):
+    graph = rewrite(golden("oc_middle_dynamic"), TO_TRANSFERS)
     (compute,) = (n for n in all_nodes(graph) if n.op == "XlaHostCompute")
     name = compute.attr["shape_inference_graph"].func.name
     (function,) = (f for f in graph.library.function if f.signature.name == name)
