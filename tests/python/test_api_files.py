@@ -7,14 +7,15 @@ import pty
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
-from conftest import COMMAND, ROOT
-from test_api_functions import MESH, Net, assert_close, draw, layouts_of
+from api_models import MESH, Net, assert_close, draw, layouts_of
+from conftest import COMMAND, PACKAGE_PATH
+from private_network import needs_private_network, run_privately
 
 import graphshard as gs
-from examples.local_cluster import LOOPBACK_ONLY, why_no_private_network
 
 # Flags whose keyword is not their own name. What --json prints is each result's .to_json().
 KEYWORDS = {
@@ -63,9 +64,10 @@ def test_the_stub_matches_the_module():
     from graphshard import _core
 
     stub = {}
-    with open(inspect.getfile(gs).replace("__init__.py", "_core.pyi")) as file:  # noqa: PTH123
-        exec(file.read(), stub)
-    for name, kind in inspect.getmembers(_core, inspect.isclass):
+    exec(Path(gs.__file__).with_name("_core.pyi").read_text(), stub)
+    classes = inspect.getmembers(_core, inspect.isclass)
+    assert classes
+    for name, kind in classes:
         declared = {*dir(stub[name]), *inspect.get_annotations(stub[name])}
         assert {n for n in dir(kind) if n[0] != "_"} == {n for n in declared if n[0] != "_"}, name
 
@@ -196,7 +198,7 @@ def test_constrain_marks_a_tensor_and_changes_no_value(tmp_path):
 
 
 WITHOUT_TENSORFLOW = """
-import signal, sys, threading, time, graphshard
+import signal, sys, time, graphshard
 from graphshard import progress
 saved, out = sys.argv[1:]
 graphshard.shard(saved, mesh=4, output=out).save(out + "-copy")
@@ -300,10 +302,7 @@ with Workers(sys.argv[1], cluster, cpus=1) as workers:
 """
 
 
+@needs_private_network
 def test_workers_keep_each_models_variables_apart(tmp_path):
-    if why := why_no_private_network():
-        pytest.skip(f"`unshare -rn` is not allowed here: {why}")
-    command = [*LOOPBACK_ONLY, sys.executable, "-c", CLUSTER, COMMAND, tmp_path]
-    environment = os.environ | {"GRAPHSHARD_PYTHON": sys.executable}
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
+    done = run_privately(sys.executable, "-c", CLUSTER, COMMAND, tmp_path, python_path=PACKAGE_PATH)
     assert done.stdout == "[8, 8, 12] 3 /job:worker/task:1/device:CPU:0\n", done.stderr

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras as keras2
+from api_models import MESH, assert_close, draw, layouts_of
 from tensorflow.experimental import dtensor
-from test_api_functions import MESH, assert_close, draw, layouts_of
 
 import graphshard as gs
 
@@ -47,6 +47,7 @@ def test_a_compiled_model_trains_as_with_fit(keras, dtype):
             logs = sharded.train(batch)
     history = twin.fit(data, epochs=2, verbose=0, shuffle=False).history
     tolerance = 2e-2 if dtype else 1e-5
+    assert logs.keys() == history.keys() == {"loss", "accuracy"}
     for name, value in logs.items():
         assert float(value) == pytest.approx(history[name][-1], abs=tolerance)
     sharded.write_back()

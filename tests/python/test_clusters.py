@@ -1,46 +1,16 @@
 """Real worker processes, on a network that has only loopback."""
 
-import contextlib
 import json
-import os
-import signal
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-import tensorflow as tf
-from conftest import COMMAND, ROOT
+from conftest import COMMAND
+from private_network import needs_private_network, run_privately
+from sharding import tensors_of
 
-from examples.local_cluster import LOOPBACK_ONLY, why_no_private_network
-
-pytestmark = pytest.mark.skipif(
-    bool(why := why_no_private_network()), reason=f"`unshare -rn` is not allowed here: {why}"
-)
-
-
-def run_privately(*command):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "GRAPHSHARD_PYTHON": sys.executable}
-    environment.pop("TF_CONFIG", None)
-    # Through a pipe, a worker that outlived its client would keep this waiting.
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        process = subprocess.Popen(
-            [*LOOPBACK_ONLY, *command],
-            stdout=output,
-            stderr=errors,
-            env=environment,
-            start_new_session=True,
-        )
-        try:
-            status = process.wait(timeout=600)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        output.seek(0)
-        errors.seek(0)
-        return subprocess.CompletedProcess(command, status, output.read(), errors.read())
+pytestmark = needs_private_network
 
 
 def test_training_survives_a_killed_worker_on_another_mesh(tmp_path):
@@ -51,11 +21,10 @@ def test_training_survives_a_killed_worker_on_another_mesh(tmp_path):
     # A step, and a save over the last checkpoint.
     assert seen["errors"] == ["UnavailableError"] * 2
     np.testing.assert_allclose(seen["losses"], seen["unbroken"], rtol=1e-5)
-    want, got = (tf.train.load_checkpoint(str(tmp_path / name)) for name in ("unbroken", "resumed"))
-    keys = want.get_variable_to_shape_map().keys()
-    assert keys == got.get_variable_to_shape_map().keys()
-    for key in keys - {"_CHECKPOINTABLE_OBJECT_GRAPH"}:
-        np.testing.assert_allclose(got.get_tensor(key), want.get_tensor(key), 1e-3, 2e-5, True, key)
+    want, got = (tensors_of(tmp_path / name) for name in ("unbroken", "resumed"))
+    assert want.keys() == got.keys()
+    for key in want.keys() - {"_CHECKPOINTABLE_OBJECT_GRAPH"}:
+        np.testing.assert_allclose(got[key], want[key], 1e-3, 2e-5, err_msg=key)
 
 
 @pytest.mark.parametrize(
