@@ -43,7 +43,7 @@ def test_the_example_rewrites_and_shards_a_model(run, prefix, model, compiler, t
 
 def test_each_header_stands_alone_in_cpp17(run, prefix):
     headers = sorted(prefix.glob("include/graphshard/*.h"))
-    assert len(headers) == len(list(ROOT.glob("include/graphshard/*.h")))
+    assert len(headers) == len(list(ROOT.glob("include/graphshard/*.h"))) > 0
     flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", f"-I{prefix}/include"]
     for header in headers:
         run("g++", *flags, "-include", header, "-xc++", os.devnull)

@@ -55,7 +55,9 @@ def test_libraries_come_from_the_wheel(run, environment):
     if environment.is_wheel:
         binaries += [next(environment.packages.glob("graphshard/_core*.so"))]
     for binary in binaries:
-        for name, path in re.findall(r"(\S+) => (\S+)", run("ldd", binary)):
+        libraries = re.findall(r"(\S+) => (\S+)", run("ldd", binary))
+        assert libraries
+        for name, path in libraries:
             assert re.match(SYSTEM_LIBRARY, name) or path.startswith(str(environment.folder)), name
 
 
@@ -65,7 +67,7 @@ def test_the_command_shards_and_finds_the_environment_s_python(run, environment,
     environment.borrow_tensorflow()
     link = environment.folder.parent / f"link-{environment.folder.name}"
     link.symlink_to(environment.command)
-    assert "same" in run(link, "verify", model, out).lower()
+    assert "Verdict: same" in run(link, "verify", model, out)
 
 
 def test_the_readme_s_program_trains(run, environment):

@@ -3,7 +3,6 @@
 import json
 import re
 
-import numpy as np
 import pytest
 import tensorflow as tf
 from sharding import export, floats, layouts, shard
@@ -243,9 +242,7 @@ def test_signatures_that_share_a_key_and_have_odd_names(graphshard, tmp_path):
     found = shard(graphshard, tmp_path / "model", "4", "--auto", "--save-layouts", file)
     again = shard(graphshard, tmp_path / "model", "4", "--layouts", file, name="again")
     assert again.summary["exchanges"] == found.summary["exchanges"]
-    np.testing.assert_array_equal(
-        *(np.fromfile(s.path / "saved_model.pb", "u1") for s in (found, again))
-    )
+    assert len({(out.path / "saved_model.pb").read_bytes() for out in (found, again)}) == 1
 
 
 def test_an_input_and_a_variable_may_share_a_name(plan, tmp_path):

@@ -1,9 +1,9 @@
 """The folders of src/ include one another only as the table in docs/architecture.md allows."""
 
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from conftest import ROOT
+
 ROW = re.compile(r"^\| `(\w+)`[^|]*\|[^|]*\|([^|]*)\|$", re.MULTILINE)
 INCLUDE = re.compile(r'^#include "(\w+)/', re.MULTILINE)
 PUBLIC_HEADERS = "graphshard"
@@ -24,12 +24,18 @@ def test_the_table_has_every_folder():
 
 
 def test_no_file_includes_what_its_layer_may_not_use():
-    strays = [
-        f"{path.relative_to(ROOT)} includes {used}/"
-        for folder, allowed in layers().items()
+    allowed = layers()
+    includes = [
+        (folder, path, used)
+        for folder in allowed
         for path in sorted((ROOT / "src" / folder).rglob("*"))
         if path.suffix in (".h", ".cc")
         for used in INCLUDE.findall(path.read_text())
-        if used not in allowed and used != PUBLIC_HEADERS
+    ]
+    assert {folder for folder, _, _ in includes} == allowed.keys()
+    strays = [
+        f"{path.relative_to(ROOT)} includes {used}/"
+        for folder, path, used in includes
+        if used not in allowed[folder] and used != PUBLIC_HEADERS
     ]
     assert not strays

@@ -21,6 +21,7 @@ BLOCK = re.compile(
     re.MULTILINE,
 )
 COMMAND_LINE = re.compile(r"^ *((?:graphshard (?:[a-z]+ |--)|echo )(?:.*\\\n)*.*)", re.MULTILINE)
+LINK = re.compile(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)")
 # A synopsis; a server, which test_clusters.py runs out of the network's reach; a long measurement.
 NOT_RUN = re.compile(r"\b(MODEL|OPTIONS)\b|^graphshard (worker|calibrate|layouts)|\[-h\]")
 
@@ -110,6 +111,11 @@ def test_commands_and_snippets_run(page, models, verified, tmp_path, monkeypatch
                 verified.add(text)
 
 
+def test_the_patterns_find_the_readmes_steps_and_links():
+    assert {kind for kind, _ in steps_of(ROOT / "README.md")} == {"shell", "python"}
+    assert ("docs/limits.md", "") in LINK.findall((ROOT / "README.md").read_text())
+
+
 def test_the_command_reference_is_the_help():
     assert (ROOT / "docs/commands.md").read_text() == reference(str(COMMAND))
 
@@ -125,7 +131,7 @@ def test_flags_and_links_exist(page):
     flags = set(re.findall(r"--[a-z][a-z0-9-]+", (ROOT / "docs/commands.md").read_text()))
     for line in [*COMMAND_LINE.findall(text), *re.findall(r"`(?:graphshard |--)[^`]+`", text)]:
         assert set(re.findall(r"--[a-z][a-z0-9-]+", line)) <= flags, line
-    for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", text):
+    for path, anchor in LINK.findall(text):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import tensorflow as tf
+from outputs import graph_of
 from sharding import (
     Loaded,
     assert_same,
@@ -51,10 +52,14 @@ def test_twelve_layers_share_functions_and_few_exchanges(graphshard, tmp_path):
     assert many.exchanges(axis="model") - few.exchanges(axis="model") == 4 * 9
     assert many.exchanges(axis="data") == 1
     assert many.whole_ops() == []
-    graphs = [Loaded(sharded.path).meta.graph_def for sharded in (few, many)]
+    graphs = [graph_of(sharded.path) for sharded in (few, many)]
     segments = [sum("segment" in f.signature.name for f in g.library.function) for g in graphs]
     assert segments[0] == segments[1] > 0
-    assert not any(node.op == "VarHandleOp" for node in graphs[1].node)
+    # Handles are made in functions that devices share: not at the top level, nor in the entry.
+    functions = {f.signature.name: f.node_def for f in graphs[1].library.function}
+    assert "VarHandleOp" in {node.op for nodes in functions.values() for node in nodes}
+    outer = [*graphs[1].node, *functions["graphshard_entry"]]
+    assert "VarHandleOp" not in {node.op for node in outer}
 
 
 def test_every_layout_turns_into_every_other(graphshard, tmp_path):
@@ -85,7 +90,7 @@ def test_any_batch_size_even_one_that_broadcasts(graphshard, tmp_path):
     function = with_gradients(lambda x, y: tf.reshape((x @ w - y) * y, [-1]) + tf.reduce_sum(y))
     specs = dict.fromkeys("xy", tf.TensorSpec([None, 3]))
     sharded = shard(graphshard, export(tmp_path / "model", function, specs, [w]), "4")
-    assert sharded.whole_ops() == []
+    assert sharded.exchanges("all-reduce") and sharded.whole_ops() == []
     sizes = [(9, 9), (9, 1), (1, 9), (1, 1), (2, 2), (0, 0), (0, 1)]
     sharded.assert_agrees(*({"x": floats(m, 3), "y": floats(n, 3)} for m, n in sizes))
 
@@ -122,7 +127,8 @@ def test_a_conflict_moves_the_smaller_operand(graphshard, tmp_path, flipped):
 
     model = export(tmp_path / "model", function, inputs)
     sharded = shard(graphshard, model, "m=4", *layouts("large=m", "small=_,m"))
-    assert sum(group["bytes"] for group in sharded.summary["exchanges"]) < inputs["small"].nbytes
+    sent = sum(group["bytes"] for group in sharded.summary["exchanges"])
+    assert 0 < sent < inputs["small"].nbytes
     sharded.assert_agrees(inputs)
 
 

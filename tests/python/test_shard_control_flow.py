@@ -4,6 +4,8 @@ import pytest
 import tensorflow as tf
 from sharding import export, export_v1, floats, layouts, shard, v1, with_gradients
 
+from graphshard.devices import all_nodes
+
 ROWS = tf.TensorSpec([None, 4])
 
 
@@ -46,6 +48,7 @@ def test_control_flow_and_its_gradient(graphshard, tmp_path, function):
     specs = {"x": ROWS, "w": tf.TensorSpec([4, 4])}
     model = export(tmp_path / "model", with_gradients(function), specs)
     sharded = shard(graphshard, model, "data=3,model=2", *layouts("w=_,model"))
+    assert sharded.exchanges("all-reduce", "data") and sharded.exchanges(axis="model")
     assert not {"MatMul", "Tanh", "TanhGrad", "Mul"} & set(sharded.whole_ops())
     sharded.assert_agrees(*({"x": floats(rows, 4), "w": floats(4, 4)} for rows in (7, 2, 3)))
 
@@ -59,6 +62,7 @@ def test_the_same_in_tf1(graphshard, tmp_path, function):
         return {"x": x}, {"y": y, "gradient": tf.gradients(tf.reduce_sum(tf.sin(y)), w)[0]}
 
     sharded = shard(graphshard, export_v1(tmp_path / "model", build), "3")
+    assert sharded.exchanges("all-reduce")
     assert not {"MatMul", "Tanh", "TanhGrad"} & set(sharded.whole_ops())
     sharded.assert_agrees({"x": floats(7, 4)}, {"x": floats(2, 4)})
 
@@ -67,8 +71,11 @@ def test_a_gradient_is_summed_over_devices_after_its_loop(graphshard, tmp_path):
     function = with_gradients(lambda x, w: repeat(5, lambda h: tf.tanh(h @ w), x))
     inputs = {"x": floats(8, 4), "w": floats(4, 4)}
     sharded = shard(graphshard, export(tmp_path / "model", function, inputs), "4", *layouts("w=_"))
+    assert sharded.exchanges("all-reduce") == 1
     _, loaded = sharded.assert_agrees(inputs)
-    assert not any(node.op == "While" for node in loaded.meta.graph_def.node)
+    # A loop with an exchange would stand at the top level, for all devices.
+    graph = loaded.meta.graph_def
+    assert "While" in {node.op for node in all_nodes(graph)} - {node.op for node in graph.node}
 
 
 def test_a_value_that_grows_in_a_loop(graphshard, tmp_path):
@@ -82,7 +89,9 @@ def test_a_value_that_grows_in_a_loop(graphshard, tmp_path):
         return grown, tf.shape(grown), tf.reduce_mean(grown, 0)
 
     inputs = {"x": floats(6, 4)}
-    shard(graphshard, export(tmp_path / "model", function, inputs), "4").assert_agrees(inputs)
+    sharded = shard(graphshard, export(tmp_path / "model", function, inputs), "4")
+    assert sharded.exchanges("all-reduce")
+    sharded.assert_agrees(inputs)
 
 
 def test_variables_change_in_order_within_loops_and_branches(graphshard, tmp_path):

@@ -175,4 +175,5 @@ def test_seeded_dropout_follows_the_original_through_a_loop(graphshard, tmp_path
 
     model = export(tmp_path / "model", function, {"x": tf.TensorSpec([None, 3])})
     sharded = shard(graphshard, model, "data=3,copies=2")
+    assert sharded.exchanges(axis="data") and sharded.whole_ops() == []
     sharded.assert_agrees(*({"x": floats(rows, 3)} for rows in (7, 2, 7)))

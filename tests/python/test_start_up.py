@@ -4,11 +4,10 @@ import collections
 
 import pytest
 import tensorflow as tf
-from sharding import assert_same, export, floats, shard
+from sharding import assert_same, export, floats, new_session, shard, v1
 
 from examples import transformer
 
-v1 = tf.compat.v1
 SIZES = transformer.Sizes(layers=3, width=16, vocabulary=32, batch=6, length=4)
 
 
@@ -25,13 +24,23 @@ def test_a_large_step_is_one_call_and_its_update_repeats_one_function(graphshard
     assert_same(original.save(tmp_path / "want"), loaded.save(tmp_path / "got"))
 
     graph = loaded.meta.graph_def
-    assert not [node for node in graph.node if node.name.startswith("sharded_serving_default")]
+    # All that lies between the inputs and the loss is one call.
+    nodes = {node.name: node for node in graph.node}
+    signature = loaded.meta.signature_def["serving_default"]
+
+    def operands(tensor):
+        inputs = nodes[tensor.split(":")[0]].input
+        return [name.split(":")[0] for name in inputs if not name.startswith("^")]
+
+    (call,) = operands(signature.outputs["loss"].name)
+    assert nodes[call].attr["f"].func.name == "graphshard_entry"
+    assert {f"{name}:0" for name in operands(call)} == {x.name for x in signature.inputs.values()}
+    assert not [name for name in nodes if name.startswith("sharded_serving_default")]
     ops = collections.Counter(node.op for f in graph.library.function for node in f.node_def)
     assert 0 < ops["AssignSubVariableOp"] < len(transformer.initial_weights(SIZES)) / 2
 
-    config = v1.ConfigProto(device_count={"CPU": 3})
     refusal = pytest.raises(tf.errors.InvalidArgumentError, match="Cannot assign a device")
-    with v1.Session(graph=tf.Graph(), config=config) as session, refusal:
+    with new_session(3) as session, refusal:
         v1.saved_model.load(session, ["serve"], str(sharded.path))
 
 

@@ -1,6 +1,5 @@
 """--shard-update, --shard-weights, loops and tables: each trains beside its original."""
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -11,7 +10,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from tensorflow.core.protobuf import saved_model_pb2
+from outputs import FULL_TRACE, graph_of, largest_tensor, traced_nodes
+from sharding import Loaded, Sharded, layouts, v1
+
+from graphshard.devices import all_nodes
 
 UPDATE, WEIGHTS = "--shard-update", "--shard-weights"
 ROWS = 5003
@@ -52,16 +54,7 @@ class Net(tf.Module):
         return loss
 
 
-@dataclasses.dataclass
-class Sharded:
-    summary: dict
-    graph: tf.compat.v1.GraphDef
-    path: str
-
-    def layout(self, name):
-        (found,) = [v["layout"] for v in self.summary["variables"] if v["name"] == name]
-        return found
-
+class Trained(Sharded):
     def sent(self, kind):
         """The bytes that a device gives to the step's exchanges of this kind."""
         return sum(
@@ -72,30 +65,25 @@ class Sharded:
 
     def exchanges_in_loops(self):
         """An exchange is some nodes named for it, or a call, which its last nodes tell apart."""
-        library = {f.signature.name: f for f in self.graph.library.function}
+        graph = graph_of(self.path)
+        library = {f.signature.name: f for f in graph.library.function}
+        bodies = [node.attr["body"].func.name for node in all_nodes(graph) if node.op == "While"]
+        assert bodies
         kinds, found = {"SplitV": "ReduceScatter", "ConcatV2": "AllGather"}, set()
-        for body in (f for name, f in library.items() if "loop_body" in name):
-            for node in body.node_def:
-                found.update(re.findall(r"^body/(All\w+|ReduceScatter)", node.name))
-                if node.op.startswith("graphshard_exchange"):
-                    ops = {inner.name: inner.op for inner in library[node.op].node_def}
-                    last = [ops.get(name.split(":")[0]) for name in library[node.op].ret.values()]
-                    found.update(kinds.get(op, "AllReduce") for op in last)
+        for node in (node for body in bodies for node in library[body].node_def):
+            found.update(re.findall(r"/(All[A-Z]\w+|ReduceScatter)/", node.name))
+            if node.op.startswith("graphshard_exchange"):
+                ops = {inner.name: inner.op for inner in library[node.op].node_def}
+                last = [ops.get(name.split(":")[0]) for name in library[node.op].ret.values()]
+                found.update(kinds.get(op, "AllReduce") for op in last)
         return found
 
-    def largest_tensor(self, x):
-        v1 = tf.compat.v1
-        with v1.Session(graph=tf.Graph(), config=v1.ConfigProto(device_count={"CPU": 8})) as s:
-            step, trace = v1.saved_model.load(s, ["serve"], self.path), v1.RunMetadata()
-            step = step.signature_def["step"]
-            feed = {step.inputs["x"].name: x}
-            s.run(step.outputs["y"].name, feed, v1.RunOptions(trace_level="FULL_TRACE"), trace)
-        return max(
-            math.prod(d.size for d in output.tensor_description.shape.dim)
-            for device in trace.step_stats.dev_stats
-            for node in device.node_stats
-            for output in node.output
-        )
+    def trace(self, x):
+        model, trace = Loaded(self.path), v1.RunMetadata()
+        step = model.meta.signature_def["step"]
+        with model.session as session:
+            session.run(step.outputs["y"].name, {step.inputs["x"].name: x}, FULL_TRACE, trace)
+        return trace
 
 
 @pytest.fixture
@@ -111,7 +99,7 @@ def train(graphshard, tmp_path):
 
         signatures = {key: signature(f) for key, f in {"step": step, **(others or {})}.items()}
         state = tf.function(lambda: {f"v{i}": v.value() for i, v in enumerate(module.variables)})
-        whole, split = str(tmp_path / "whole"), str(tmp_path / "split")
+        whole, split = tmp_path / "whole", tmp_path / "split"
         tf.saved_model.save(module, whole, {**signatures, "state": state.get_concrete_function()})
         done = graphshard("shard", whole, "-o", split, "--mesh", mesh, *flags, "--json")
         loaded = tf.saved_model.load(split)
@@ -123,10 +111,7 @@ def train(graphshard, tmp_path):
         got = loaded.signatures["state"]()
         for key, want in state().items():
             np.testing.assert_allclose(got[key], want, rtol=1e-3, atol=1e-5, err_msg=key)
-        model = saved_model_pb2.SavedModel.FromString(
-            (tmp_path / "split/saved_model.pb").read_bytes()
-        )
-        return Sharded(json.loads(done.stdout), model.meta_graphs[0].graph_def, split)
+        return Trained(whole, split, json.loads(done.stdout))
 
     return run
 
@@ -172,8 +157,8 @@ def test_the_update_runs_on_shards(train, update, flag):
         return loss
 
     sharded = train(net, step, flag)
-    assert sharded.layout("m0") == sharded.layout("m1") == "data"
-    assert sharded.layout("w0") == ("data" if flag == WEIGHTS else "_")
+    assert sharded.layout_of("m0") == sharded.layout_of("m1") == "data"
+    assert sharded.layout_of("w0") == ("data" if flag == WEIGHTS else "_")
     assert sharded.sent("reduce-scatter") == 4 * (12 * 22 + 22 * 9)
     assert sharded.sent("all-reduce") < 64
     assert sharded.sent("all-gather") <= 12 * 22 + 22 * 9
@@ -181,16 +166,17 @@ def test_the_update_runs_on_shards(train, update, flag):
 
 def test_it_combines_with_tensor_parallelism_and_leaves_whole_what_is_asked(train):
     net = Net((12, 22, 9, 8))
-    layouts = ["--layout", "w0=_,model", "--layout", "w1=model", "--layout", "w2=_"]
-    sharded = train(net, net.step, WEIGHTS, *layouts, mesh="data=2,model=2")
-    assert [sharded.layout(name) for name in ("w0", "m0", "w2")] == ["data,model"] * 2 + ["_"]
-    assert "data" in sharded.layout("w1")
+    rules = layouts("w0=_,model", "w1=model", "w2=_")
+    sharded = train(net, net.step, WEIGHTS, *rules, mesh="data=2,model=2")
+    assert sharded.layout_of("w0") == sharded.layout_of("m0") == "data,model"
+    assert sharded.layout_of("w2") == "_"
+    assert "data" in sharded.layout_of("w1")
 
 
 def test_weights_are_gathered_in_order_and_again_for_the_backward_pass(train):
     net = Net((12, *[384] * 7))
     sharded = train(net, net.step, WEIGHTS, mesh="2")
-    nodes = {node.name: node for node in sharded.graph.node}
+    nodes = {node.name: node for node in graph_of(sharded.path).node}
     gathers_before = {}
 
     def count(name):
@@ -225,7 +211,7 @@ def test_a_training_loop_exchanges_only_gradients_and_new_weights(train):
 
     evaluate = {"evaluate": lambda x: net.loss(x, [net.average, net.w[1]])}
     sharded = train(net, repeated(step), UPDATE, others=evaluate)
-    assert sharded.layout("average") == "data"
+    assert sharded.layout_of("average") == "data"
     assert sharded.exchanges_in_loops() == {"ReduceScatter", "AllGather"}
     assert sharded.sent("all-gather") == 12 * 22 + 22 * 9
 
@@ -259,8 +245,13 @@ def test_weights_that_a_loop_does_not_change_are_gathered_before_it(train):
         return loss
 
     sharded = train(net, step, WEIGHTS)
-    assert sharded.layout("w0") == "data"
+    assert sharded.layout_of("w0") == "data"
     assert not sharded.exchanges_in_loops()
+
+
+def test_a_sum_stays_in_a_loop_that_reads_it(train):
+    net = Net()
+    assert train(net, repeated(net.step)).exchanges_in_loops() == {"AllReduce"}
 
 
 def test_a_sum_leaves_a_loop_that_prints(train):
@@ -278,7 +269,7 @@ def test_a_sum_leaves_a_loop_that_prints(train):
 def test_one_weight_of_any_size_is_gathered_before_a_loop(graphshard, tmp_path):
     def gathers_in_loop(count):
         with tf.Graph().as_default() as graph:
-            x = tf.compat.v1.placeholder(tf.float32, (2**16, 2**13), "x")
+            x = v1.placeholder(tf.float32, (2**16, 2**13), "x")
             weights = [tf.Variable(tf.zeros((2**13, 2**13))) for _ in range(count)]
             body = lambda i, y: (i + 1, functools.reduce(tf.matmul, weights, y))  # noqa: E731
             tf.identity(tf.while_loop(lambda i, _: i < 3, body, (0, x))[1], "y")
@@ -346,4 +337,6 @@ def test_no_device_ever_holds_a_whole_table_or_its_gradient(train, optimizer, fl
             sparse.apply_gradients([(gradient, table)])
         return loss + tf.norm(tf.convert_to_tensor(gradient))
 
-    assert train(module, step, *flags, x=IDS).largest_tensor(IDS) < ROWS * 8 / 3
+    trace = train(module, step, *flags, x=IDS).trace(IDS)
+    assert traced_nodes(trace, "Square"), "the trace must reach into functions"
+    assert ROWS * 8 / 4 <= largest_tensor(trace) < ROWS * 8 / 3

@@ -182,7 +182,7 @@ def test_a_function_that_no_node_names_is_audited_too(in_called, in_library):
 def test_unseeded_randomness_is_inconclusive(verify, graph):
     text = "size = Const value=int32[1]{9}\ny = RandomUniform(size) dtype=float32"
     report, message = verify(graph(text), graph(text), "--fetch", "y", status=1)
-    assert report["verdict"] == "inconclusive" and "unseeded" in message
+    assert report["verdict"] == "inconclusive" and "draws unseeded random numbers" in message
     verify(graph(text + " seed=1"), graph(text + " seed=1"), "--fetch", "y")
 
 
