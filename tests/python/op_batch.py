@@ -225,10 +225,11 @@ class Batch:
 
     def run(self):
         """The faults found, one line each."""
+        assert self.instances
         self._avoid_refused_batches()
         fetches = {name: name for i in self.instances for name in i.results + i.shapes}
         with open_session(self.graph) as session:
-            runs = range(len(self.mode.batches) if fetches else 0)
+            runs = range(len(self.mode.batches))
             self.expected = [session.run(fetches, self._feeds(run)) for run in runs]
         for instance in self.instances:
             first = np.asarray(self.expected[0][instance.results[0]])
@@ -251,7 +252,7 @@ class Batch:
             for instance in self.instances:
                 if set(instance.case.ops) & GARBLE_EMPTY_BATCHES:
                     instance.batches[run] = 2
-            while self.instances:
+            while True:
                 try:
                     session.run([i.results for i in self.instances], self._feeds(run))
                     return

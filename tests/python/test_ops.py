@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 from conftest import ROOT
-from op_batch import MODES, Batch
+from op_batch import MODES, Batch, applies
 from op_cases import CASES, plain_cases
 
 FAMILIES = ["plain", *dict.fromkeys(case.family for case in CASES)]
@@ -38,15 +38,26 @@ def cases(tables):
     return CASES + plain_cases(tables, {op for case in CASES for op in case.ops})
 
 
-@pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.name)
-@pytest.mark.parametrize("family", FAMILIES)
+def has_cases(family, mode):
+    if family == "plain":  # They come from the command's tables.
+        return mode.unknown != "."
+    return any(case.family == family and applies(case, mode) for case in CASES)
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [(family, mode) for family in FAMILIES for mode in MODES if has_cases(family, mode)],
+    ids=lambda value: getattr(value, "name", value),
+)
 def test_split_ops_agree_with_tensorflow(family, mode, cases, graphshard, tmp_path):
     pattern = os.environ.get("OPS", "*")
     chosen = [
         c for c in cases if c.family == family and any(fnmatchcase(o, pattern) for o in c.ops)
     ]
-    faults = Batch(chosen, mode, graphshard, tmp_path, old=family == "deprecated").run()
-    if faults:
+    batch = Batch(chosen, mode, graphshard, tmp_path, old=family == "deprecated")
+    if not batch.instances and pattern != "*":
+        pytest.skip(f"no case for {pattern}")
+    if faults := batch.run():
         pytest.fail("\n".join(faults), pytrace=False)
 
 

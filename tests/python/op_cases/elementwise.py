@@ -3,6 +3,7 @@
 import base64
 import zlib
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
@@ -124,9 +125,7 @@ row("NthElement", F("n c 5"), 2)
 row("InTopK", F("n 5"), I("n", 5), k=2)
 row("InTopKV2", F("n 5"), I("n", 5), 2)
 row(
-    "LowerBound UpperBound",
-    F("n 5").map(lambda x: x.cumsum(1) * 0 + range(5)).map(lambda x: x.astype("f")),
-    F("n c", 0, 5),
+    "LowerBound UpperBound", F("n 5").map(lambda x: x * 0 + np.arange(5, dtype="f")), F("n c", 0, 5)
 )
 row("Softmax LogSoftmax", F("n k c", -50, 50))
 row("Softmax", F("n c", dtype="float16"))
