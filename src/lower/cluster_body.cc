@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "analysis/frames.h"
 #include "ir/call_graph.h"
 #include "ir/device_name.h"
 #include "ir/diagnostics.h"
@@ -40,12 +41,34 @@ void inline_all_calls(Graph& graph) {
   }
 }
 
+// The Merge and Exit nodes that follow these. What is in a TF1 branch or loop runs only for their
+// sake, even if nothing uses their values.
+std::vector<Node*> ways_out_after(const Graph& graph, std::vector<Node*> pending) {
+  std::vector<Node*> found;
+  std::vector<bool> seen(graph.id_limit());
+  while (!pending.empty()) {
+    const Node* node = pending.back();
+    pending.pop_back();
+    for (const Use use : node->uses()) {
+      if (seen[use.user->id()]) continue;
+      seen[use.user->id()] = true;
+      pending.push_back(use.user);
+      const FlowOp flow = flow_op(*use.user);
+      if (flow == FlowOp::kMerge || flow == FlowOp::kExit) found.push_back(use.user);
+    }
+  }
+  return found;
+}
+
 // The control results go, as some may name nodes within TF1 loops. `tidy` makes new ones.
 void drop_dead_nodes(Function& region) {
   for (Node* result : region.control_results()) result->clear_controls();
-  prune(region.body(), nodes_where(region.body(), [](const Node& node) {
-          return has_side_effect(node) || !functions_named_by(node).empty();
-        }));
+  Graph& graph = region.body();
+  std::vector<Node*> roots = nodes_where(graph, [](const Node& node) {
+    return has_side_effect(node) || !functions_named_by(node).empty();
+  });
+  for (Node* way_out : ways_out_after(graph, roots)) roots.push_back(way_out);
+  prune(graph, std::move(roots));
 }
 
 // The owner's input that one of its outputs always is; a null value if there is none.
