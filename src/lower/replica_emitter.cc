@@ -16,12 +16,18 @@ bool takes_handle(const Node& node) {
                      [](Value input) { return input.type() == DataType::kResource; });
 }
 
+// Every index out of range stands for the last branch.
+Value branch_taken(const Node& choice, Value index, Builder& b) {
+  const Value last = b.integer(std::ssize(choice.attr("branches").functions()) - 1);
+  return b.op("SelectV2",
+              {b.op("Less", {index, b.integer(0)}), last, b.op("Minimum", {index, last})});
+}
+
 // On a TPU, replicas that do not all reach an exchange wait for ever. Here that is an error.
 Value agreed_choice(const Node& owner, std::vector<Value> choices, Builder b) {
   if (choices.size() == 1) return choices[0];
-  for (Value& choice : choices) {
-    if (!owner.is("Case")) choice = b.op("ToBool", {choice});
-  }
+  for (Value& choice : choices)
+    choice = owner.is("Case") ? branch_taken(owner, choice, b) : b.op("ToBool", {choice});
   const Value all = b.op("Pack", choices);
   const Value agree = b.op("All", {b.op("Equal", {all, choices[0]}), b.integer(0)});
   const Value message = b.string(fmt::format(
