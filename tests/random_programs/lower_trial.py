@@ -48,6 +48,14 @@ class LowerTrial(Trial):
     def plan(self):
         return [f"{self.replicas} replicas on {self.devices} devices, split at {self.layouts}"]
 
+    def may_stop_with(self, message):
+        """Replicas must agree on a branch that has an exchange, even if none of them takes it."""
+        branches = [s for s in self.program.walk() if s.function in (control.cond, control.case)]
+        inner = {s.function for branch in branches for b in branch.blocks() for s in b.walk()}
+        if "disagree on its condition" in message:
+            return not inner.isdisjoint(replicas.EXCHANGES)
+        return super().may_stop_with(message)
+
     def _evaluate(self, replica, stored, finish):
         handles = {w: eager_handle(value) for w, value in stored.items()}
         results = Evaluation(Samples(replica, handles), finish).run(self.program)

@@ -106,6 +106,9 @@ def collective_permute(x, site, pairs):
     return exchanged(x, site, combine, lambda g: collective_permute(g, f"{site}'", back))
 
 
+EXCHANGES = (cross_replica_sum, all_to_all, collective_permute)
+
+
 def replica_id():
     if not tf.executing_eagerly():
         return xla.replica_id()
@@ -145,7 +148,7 @@ def outside_compilation(s):
     inner, parameters = open_scope(s, [x], may_write=False)
     last = grown(inner, 2)
     block = Block(parameters, inner.steps, [last])
-    of_a_tpu = (cross_replica_sum, all_to_all, collective_permute, replica_id, on_host)
+    of_a_tpu = (*EXCHANGES, replica_id, on_host)
     if any(step.function in of_a_tpu for step in block.walk()):
         raise ValueError("the host is no replica")
     if any(isinstance(source, Variable) for source in block.sources()):

@@ -15,6 +15,8 @@ REFUSALS = (tf.errors.OpError, ValueError, TypeError, LookupError, ArithmeticErr
 REFUSALS += (AttributeError,)  # From gradients that work only in a graph.
 RARE_TYPES = [tf.float64, tf.float16, tf.bfloat16, tf.int32, tf.int64, tf.uint8, tf.bool]
 RARE_TYPES += [tf.complex64, tf.string, tf.int32, tf.int64]
+# The makers that some programs are mostly of.
+NESTED_WRITES = {"assign", "assign_part", "read_variable", "branch", "while_loop", "function_call"}
 
 
 def is_float(x):
@@ -39,6 +41,10 @@ class Generator:
         self.are_replicas = are_replicas  # The runs are a TPU's replicas, and not calls.
         # Each program has its favourites, so that rare combinations come up.
         self.makers = {m: w * rng.choice([0.1, 1, 1, 4]) for m, w in makers.items()}
+        if rng.random() < 0.15:
+            self.makers = {
+                m: w * (8 if m.__name__ in NESTED_WRITES else 1) for m, w in makers.items()
+            }
         self.vagueness = rng.choice([0, 0, 0, 0.2, 1]) if not are_replicas else 0
         self.dtype = rng.choice([tf.float32] * 12 + [tf.float64, tf.float64, tf.float16, tf.int32])
         self.has_infinities = rng.random() < 0.03
@@ -69,7 +75,11 @@ class Generator:
         scope.grow(count)
         made = [x for step in scope.steps for x in step.results]
         used = {x for step in scope.steps for x in step.uses()}
-        return Block([], scope.steps, [x for x in made if x not in used or scope.chance(0.1)])
+        results = [x for x in made if x not in used or scope.chance(0.1)]
+        # Then some steps are there only for their effects.
+        if self.variables and scope.chance(0.3):
+            results = [x for x in results if scope.chance(0.4)]
+        return Block([], scope.steps, results)
 
 
 class Scope:

@@ -20,7 +20,6 @@ MESHES = {(2,): 14, (3,): 12, (4,): 1.5, (5,): 0.5, (2, 2): 8, (2, 3): 1, (3, 2)
 MESHES |= {(2, 2, 2): 0.7, (2, 1, 2): 0.7}
 # It is refused, and the size that the refusal names must then do.
 NO_MEMORY = "--memory=1"
-# A loop or a branch runs whole, so these move on in it whichever of its results a call fetches.
 DRAWS = re.compile("^(Random|TruncatedNormal|Multinomial)|Sampler")
 # The refusals of a layout that the manual promises.
 DECLINED = re.compile(
@@ -66,6 +65,10 @@ def random_layouts(rng, program, axes, has_flags):
     return layouts
 
 
+def draws(steps):
+    return any(DRAWS.search(step.function.__name__) for step in steps)
+
+
 def random_storage(rng, program, is_tf1):
     """Quirks that say how variables are held, and the model with them."""
     has_variables = any(step.takes_variable() for step in program.walk())
@@ -74,6 +77,9 @@ def random_storage(rng, program, is_tf1):
         quirks.append("references")
     if rng.random() < (0.25 if has_variables else 0.03):
         quirks += ["saved", *rng.choice([[], [], ["sharded_saver"], ["tf2_loader"]])]
+    # That loader starts a stream for each signature, and the original runs in a Session.
+    if "tf2_loader" in quirks and draws(program.walk()):
+        quirks.remove("tf2_loader")
     return quirks
 
 
@@ -105,8 +111,8 @@ class ShardTrial(Trial):
         axes = ["data" if rng.random() < (0.8 if flags else 0.3) else "a", "b", "c"][: len(sizes)]
         layouts = random_layouts(rng, program, axes, bool(flags))
         odds = {"tf1": 0.6, "noted_shapes": 0.3, "grappler": 0.02, "no_defaults": 0.5}
-        nested = [step for step in program.walk() if step not in program.steps]
-        if not any(DRAWS.search(step.function.__name__) for step in nested):
+        # A loop or a branch runs whole, so its streams move on whichever result a call fetches.
+        if not draws(step for step in program.walk() if step not in program.steps):
             odds[rng.choice(["first_fetch", "last_fetch"])] = 0.2
         quirks = [quirk for quirk, odd in odds.items() if rng.random() < odd]
         quirks += random_storage(rng, program, "tf1" in quirks)

@@ -20,7 +20,7 @@ AGREED, FAULT = "agreed", "faults"
 INVALID = "refused by TensorFlow"
 UNSTABLE = "hanging on rounding"
 UNSPLIT = "with nothing split"
-AMBIGUOUS = "stopped at a Reshape of an empty tensor"
+STOPPED = "stopped as the manual says"
 VACUOUS = "with only zeros or nothing to compare"
 
 
@@ -172,8 +172,10 @@ class Trial:
         found = [x for x in self.program.sources() if isinstance(x, Value) and x.is_constant]
         return {x: tf.constant(x.samples[0].numpy(), x.dtype, name=x.name) for x in found}
 
-    def _has_empty_tensor(self):
-        return any(0 in size for x in self.program.uses() for size in x.shape)
+    def may_stop_with(self, message):
+        """Whether the manual allows a call to fail so."""
+        has_empty_tensor = any(0 in size for x in self.program.uses() for size in x.shape)
+        return has_empty_tensor and "gives an empty tensor a shape" in message
 
     def judge(self, compiler):
         try:
@@ -185,8 +187,8 @@ class Trial:
         try:
             got = self.compiled(compiler, graph_def)
         except (CompilerError, *REFUSALS) as error:
-            if "gives an empty tensor a shape" in str(error) and self._has_empty_tensor():
-                return Verdict(AMBIGUOUS)
+            if self.may_stop_with(str(error)):
+                return Verdict(STOPPED)
             return Verdict(FAULT, message_of(error))
         if got is None:
             return Verdict(UNSPLIT)
