@@ -16,67 +16,100 @@ namespace {
 
 constexpr int kDeepestNesting = 200;
 
-// How often each function is named. One that is named once need not be copied to be inlined.
-using Mentions = absl::flat_hash_map<const Function*, int>;
+// How often each function is named, or more. One that is named once need not be copied to be
+// inlined.
+class Mentions {
+ public:
+  // Counts these nodes, and those of each function that is named for the first time.
+  void add(std::vector<Node*> nodes) {
+    std::vector<Function*> unseen;
+    while (true) {
+      for (const Node* node : nodes) {
+        if (!node->may_name_functions()) continue;
+        for (Function* named : functions_named_by(*node)) {
+          if (counts_[named]++ == 0) unseen.push_back(named);
+        }
+      }
+      if (unseen.empty()) return;
+      nodes = unseen.back()->body().nodes();
+      unseen.pop_back();
+    }
+  }
+
+  bool is_named_once(const Function& function) const {
+    const auto count = counts_.find(&function);
+    return count != counts_.end() && count->second == 1;
+  }
+
+ private:
+  absl::flat_hash_map<const Function*, int> counts_;
+};
 
 class RegionBuilder {
  public:
-  RegionBuilder(Function& entry, Mentions& mentions)
+  // Without `mentions`, every function stays as it is.
+  RegionBuilder(Function& entry, Mentions* mentions)
       : module_(entry.module()), cost_(entry.body().nodes()), mentions_(mentions) {}
 
-  void run(Function& entry) { build(entry, 0, !modernize(entry)); }
-
- private:
-  struct Pending {
-    Node* node;
-    bool is_original;  // It is one of the mentions, and has no copy.
-  };
-
-  // Returns whether that changed it, which may have copied nodes.
-  bool modernize(Function& function) {
-    if (!modernized_.insert(&function).second) return false;
-    Graph& body = function.body();
-    verify_nodes(body);
-    const std::pair before(body.size(), body.id_limit());
-    convert_reference_variables(body);
-    functionalize(body);
-    return before != std::pair(body.size(), body.id_limit());
+  void run(Function& entry) {
+    modernize(entry);
+    build(entry, 0);
   }
 
-  void build(Function& region, int depth, bool is_original) {
-    std::vector<Pending> pending;
-    const auto add = [&](const std::vector<Node*>& nodes, bool are_originals) {
+ private:
+  void note_copies(const std::vector<Node*>& nodes) {
+    if (mentions_ != nullptr) mentions_->add(nodes);
+  }
+
+  void modernize(Function& function) {
+    if (!modernized_.insert(&function).second) return;
+    Graph& body = function.body();
+    verify_nodes(body);
+    const size_t made_before = body.id_limit();
+    convert_reference_variables(body);
+    functionalize(body);
+    if (body.id_limit() != made_before) note_copies(body.nodes());
+  }
+
+  void build(Function& region, int depth) {
+    std::vector<Node*> pending;
+    const auto add = [&](const std::vector<Node*>& nodes) {
       for (Node* node : nodes) {
-        if (node->may_name_functions()) pending.push_back({node, are_originals});
+        if (node->may_name_functions()) pending.push_back(node);
       }
     };
-    add(region.body().nodes(), is_original);
+    add(region.body().nodes());
     for (size_t i = 0; i < pending.size(); ++i) {
-      Node& node = *pending[i].node;
-      is_original = pending[i].is_original;
+      Node& node = *pending[i];
       const std::string_view op = functional_op(node);
       const bool nests = !op.empty();
       if (nests && depth == kDeepestNesting) {
         fail_at(node, "control flow is nested more than {} deep", kDeepestNesting);
       }
       if (op == "While") {
-        pending.push_back({make_loop(node, depth, is_original), false});
+        pending.push_back(make_loop(node, depth));
       } else if (nests) {
-        make_branches(node, depth, is_original);
+        make_branches(node, depth);
       } else if (Function* callee = called_function(node);
                  callee != nullptr && !stays_a_call(node, *callee)) {
-        const bool was_rewritten = modernize(*callee);
-        inlined_nodes_ += callee->body().size();
-        if (std::max(inlined_nodes_, cost_.fewest_nodes(*callee)) > kMostInlinedNodes) {
-          fail_at(node, "with its calls inlined, the model has more than {} nodes",
-                  kMostInlinedNodes);
-        }
-        const bool moves = is_original && mentions_[callee] == 1;
-        // A function that is passed as an attr is named once, however often the callee calls it.
-        const bool stay_original = moves && !was_rewritten && functions_named_by(node).size() == 1;
-        add(moves ? inline_only_call(node) : inline_call(node), stay_original);
+        add(expand(node, *callee));
       }
     }
+  }
+
+  // Returns the nodes that take the call's place.
+  std::vector<Node*> expand(Node& call, Function& callee) {
+    modernize(callee);
+    inlined_nodes_ += callee.body().size();
+    if (std::max(inlined_nodes_, cost_.fewest_nodes(callee)) > kMostInlinedNodes)
+      fail_at(call, "with its calls inlined, the model has more than {} nodes", kMostInlinedNodes);
+    // A function that is passed as an attr is named anew wherever the callee uses it.
+    const bool passes_functions = functions_named_by(call).size() > 1;
+    if (mentions_ != nullptr && mentions_->is_named_once(callee) && !passes_functions)
+      return inline_only_call(call);
+    std::vector<Node*> copies = inline_call(call);
+    note_copies(copies);
+    return copies;
   }
 
   bool stays_a_call(const Node& call, const Function& callee) const {
@@ -123,13 +156,13 @@ class RegionBuilder {
 
   // The condition is tested before the loop and again at the end of its body, which leaves one
   // region to lay out. Returns the first test's call.
-  Node* make_loop(Node& loop, int depth, bool is_original) {
-    mentions_.erase(&function_in_attr(loop, "cond"));  // It is inlined twice.
+  Node* make_loop(Node& loop, int depth) {
     Graph& graph = loop.graph();
     std::vector<Value> operands(loop.inputs().begin(), loop.inputs().end());
     const std::vector<DataType> types = types_of(operands);
     const Value enters = call_condition(graph, loop, operands);
     Node* first_test = enters.node->input(0).node;
+    note_copies({first_test});
     for (Node* control : loop.controls()) first_test->add_control(control);
     operands.insert(operands.begin(), enters);
 
@@ -141,7 +174,7 @@ class RegionBuilder {
     goes_on.node->input(0).node->add_control(step);
     body->add_result("go_on", goes_on);
     for (const Value next : step->outputs()) body->add_result("next", next);
-    build(*body, depth + 1, is_original);
+    build(*body, depth + 1);
 
     const std::vector<Use> uses(loop.uses().begin(), loop.uses().end());
     drop_old_attrs(loop);
@@ -157,7 +190,7 @@ class RegionBuilder {
     return first_test;
   }
 
-  void make_branches(Node& choice, int depth, bool is_original) {
+  void make_branches(Node& choice, int depth) {
     std::vector<FunctionRef> originals = choice.attr("branches").functions();
     if (choice.op().ends_with("If")) {
       originals = {choice.attr("else_branch").function(), choice.attr("then_branch").function()};
@@ -173,7 +206,7 @@ class RegionBuilder {
                        values_of(branch->args()), results);
       for (const Value result : arm->outputs()) branch->add_result("result", result);
       branch->add_control_result(arm);
-      build(*branch, depth + 1, is_original);
+      build(*branch, depth + 1);
       branches.push_back({branch->name()});
     }
     drop_old_attrs(choice);
@@ -185,7 +218,7 @@ class RegionBuilder {
 
   Module& module_;
   InliningCost cost_;
-  Mentions& mentions_;
+  Mentions* mentions_;
   size_t inlined_nodes_ = 0;
   absl::flat_hash_set<const Function*> modernized_;
 };
@@ -194,26 +227,15 @@ class RegionBuilder {
 
 void build_regions(Function& entry) {
   register_loop_op(entry.module());
-  Mentions none;
-  RegionBuilder(entry, none).run(entry);
+  RegionBuilder(entry, nullptr).run(entry);
 }
 
 void build_regions(Program& program) {
   register_loop_op(*program.module);
   Mentions mentions;
-  std::vector<Function*> pending;
-  for (const Entry& entry : program.entries) pending.push_back(entry.function);
-  while (!pending.empty()) {
-    Function* function = pending.back();
-    pending.pop_back();
-    for (const Node* node : function->body().nodes()) {
-      for (Function* named : functions_named_by(*node)) {
-        if (mentions[named]++ == 0) pending.push_back(named);
-      }
-    }
-  }
+  for (const Entry& entry : program.entries) mentions.add(entry.function->body().nodes());
   for (const Entry& entry : program.entries)
-    RegionBuilder(*entry.function, mentions).run(*entry.function);
+    RegionBuilder(*entry.function, &mentions).run(*entry.function);
 }
 
 }  // namespace graphshard

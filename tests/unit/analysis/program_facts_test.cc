@@ -224,6 +224,38 @@ TEST(Tidy, MergesOnlyTheConstantsThatNoLayoutSplits) {
   EXPECT_NE(inferred.node("a")->input(0), inferred.node("b")->input(0));
 }
 
+TEST(Tidy, AFunctionThatIsNamedOnceIsInlinedWithEachCopyOfItsCaller) {
+  const Inferred inferred(R"(
+    x = Placeholder() dtype=float32 shape=shape[]
+    first = twice(x)
+    second = twice(first)
+    y = While(second) cond=@test body=@step
+    function twice(a: float32) {
+      call = once(a)
+      return b: float32 = call
+    }
+    function once(a: float32) {
+      minus = Neg(a)
+      return b: float32 = minus
+    }
+    function step(a: float32) {
+      less = Floor(a)
+      return b: float32 = less
+    }
+    function test(a: float32) {
+      call = in_test(a)
+      return b: float32 = call
+    }
+    function in_test(a: float32) {
+      sign = Sign(a)
+      return b: float32 = sign
+    }
+  )");
+  EXPECT_EQ(inferred.node("second/call/minus")->input(0).node, inferred.node("first/call/minus"));
+  EXPECT_NE(inferred.node("y/cond/call/sign"), nullptr);
+  EXPECT_NE(regions_of(*inferred.node("y"))[0]->body().find("y/cond/call/sign"), nullptr);
+}
+
 TEST(Tidy, InliningKeepsTheOrderOfSideEffects) {
   const Inferred inferred(R"(
     x = Placeholder() dtype=float32 shape=shape[]
