@@ -88,6 +88,8 @@ class WireLoader {
     for (WireReader in(bytes); in.next();) {
       if (!in.is_delimited()) continue;
       const std::string_view item = in.bytes();
+      if (in.field() == 1 && item.data() != signature.data())
+        fail("the function '{}' has two signatures", function.name());
       if (in.field() == 3) add_node(item);
       if (in.field() == 4) results[bytes_field(item, 1)] = bytes_field(item, 2);
       if (in.field() == 5) function.attrs_.push_back(decode_attr_entry(item));

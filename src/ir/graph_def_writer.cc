@@ -108,13 +108,45 @@ void write_function(Function& function, WireWriter& out) {
   copy_fields_except(function.source_bytes(), {1, 3, 4, 5, 6, 7, 8}, out);
 }
 
-void write_library(const std::vector<Function*>& functions, WireWriter& out) {
-  // All first, as a call by name spells its callee's results.
-  for (Function* function : functions) {
-    if (function->is_untouched()) continue;
-    function->body().settle_names();
-    legalize_arg_nodes(*function);
+bool renames_results(Function& function) {
+  const std::vector<ArgSignature>& written = function.signature().outputs;
+  for (size_t i = 0; i < written.size(); ++i) {
+    const std::string_view as_read = function.results()[i]->source_bytes();
+    if (!as_read.empty() && bytes_field(as_read, 1) != written[i].name) return true;
   }
+  return false;
+}
+
+// Has the inputs that come from calls of `callee` by name written anew.
+void respell_results(const Function& callee, Function& caller) {
+  if (caller.is_untouched() && caller.source_bytes().find(callee.name()) == std::string_view::npos)
+    return;
+  for (const Node* call : caller.body().nodes()) {
+    if (!call->is(callee.name())) continue;
+    for (const Use use : std::vector(call->uses().begin(), call->uses().end())) {
+      if (!use.is_control()) use.user->set_input(use.input, use.user->input(use.input));
+    }
+  }
+}
+
+// For all that are written anew, before any is: a call by name spells its callee's results.
+void settle_names(const std::vector<Function*>& functions) {
+  std::vector<Function*> changed = functions;
+  std::erase_if(changed, [](const Function* function) { return function->is_untouched(); });
+  for (size_t i = 0; i < changed.size(); ++i) {
+    changed[i]->body().settle_names();
+    legalize_arg_nodes(*changed[i]);
+    if (!renames_results(*changed[i])) continue;
+    for (Function* caller : functions) {
+      const bool was_untouched = caller->is_untouched();
+      respell_results(*changed[i], *caller);
+      if (was_untouched && !caller->is_untouched()) changed.push_back(caller);
+    }
+  }
+}
+
+void write_library(const std::vector<Function*>& functions, WireWriter& out) {
+  settle_names(functions);
   for (Function* function : functions) {
     if (function->is_untouched()) {
       out.bytes(1, function->source_bytes());

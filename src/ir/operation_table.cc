@@ -15,21 +15,17 @@ constexpr size_t kMostSharedAttrs = 16;
 
 }  // namespace
 
-Operation* OperationTable::make(std::string_view op) {
-  Arena& arena = module_.arena();
-  const OpSignature* signature = module_.find_op(op);
-  return arena.make(
-      Operation(arena, signature != nullptr ? signature->name : arena.copy(op), signature));
-}
+OperationTable::Listed::Listed(const OperationRecipe& listed)
+    : recipe(&listed),
+      hash(hash_bytes(listed.bytes,
+                      hash_bytes(listed.name, reinterpret_cast<uintptr_t>(listed.changed)))) {}
 
-const OperationRecipe* OperationTable::find(OperationRecipe& recipe) const {
-  const auto seed = reinterpret_cast<uintptr_t>(recipe.changed);
-  recipe.hash = hash_bytes(recipe.bytes, hash_bytes(recipe.name, seed));
-  const auto found = recipes_.find({&recipe, recipe.hash});
+const OperationRecipe* OperationTable::find(const OperationRecipe& recipe) const {
+  const auto found = recipes_.find(Listed(recipe));
   return found == recipes_.end() ? nullptr : found->recipe;
 }
 
-Operation* OperationTable::find_change(Operation& operation, OperationRecipe& recipe) {
+Operation* OperationTable::find_change(Operation& operation, const OperationRecipe& recipe) {
   if (operation.last_change != nullptr && *operation.last_change == recipe)
     return operation.last_change->made;
   const OperationRecipe* known = find(recipe);
@@ -42,7 +38,7 @@ Operation* OperationTable::find_change(Operation& operation, OperationRecipe& re
 Operation* OperationTable::share(OperationRecipe recipe, Operation* made) {
   made->is_shared = true;
   recipe.made = made;
-  recipes_.insert({module_.arena().make(recipe), recipe.hash});
+  recipes_.insert(Listed(*module_.arena().make(recipe)));
   return made;
 }
 
@@ -55,7 +51,7 @@ Operation* OperationTable::read(std::string_view op, std::string_view attr_field
   const bool is_short = attr_fields.size() <= kLongestSharedAttrs;
   OperationRecipe recipe{nullptr, op, attr_fields};
   if (const OperationRecipe* known = is_short ? find(recipe) : nullptr) return known->made;
-  Operation* made = make(op);
+  Operation* made = with_op(*module_.arena().make(Operation(module_.arena(), {}, nullptr)), op);
   size_t count = 0;
   for (WireReader in(attr_fields); in.next();) ++count;
   made->attrs.reserve(module_.arena(), count);

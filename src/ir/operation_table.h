@@ -17,7 +17,6 @@ struct OperationRecipe {
   std::string_view name;
   std::string_view bytes;
   bool removes = false;
-  uint64_t hash = 0;
   Operation* made = nullptr;
 
   bool operator==(const OperationRecipe& other) const {
@@ -47,6 +46,8 @@ class OperationTable {
  private:
   // With its hash, so that growing the table reads no recipe.
   struct Listed {
+    explicit Listed(const OperationRecipe& listed);
+
     const OperationRecipe* recipe;
     uint64_t hash;
 
@@ -58,10 +59,8 @@ class OperationTable {
     size_t operator()(const Listed& listed) const { return listed.hash; }
   };
 
-  Operation* make(std::string_view op);
-  // These fill in the recipe's hash, for `share`.
-  const OperationRecipe* find(OperationRecipe& recipe) const;
-  Operation* find_change(Operation& operation, OperationRecipe& recipe);
+  const OperationRecipe* find(const OperationRecipe& recipe) const;
+  Operation* find_change(Operation& operation, const OperationRecipe& recipe);
   Operation* share(OperationRecipe recipe, Operation* made);
   std::string_view kept_key(std::string_view key);
 

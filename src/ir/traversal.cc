@@ -82,7 +82,7 @@ std::vector<Node*> topological_order(const Graph& graph) {
   return needed_in_order(graph, graph.nodes());
 }
 
-bool prune(Graph& graph, std::vector<Node*> roots) {
+void prune(Graph& graph, std::vector<Node*> roots) {
   if (Function* function = graph.function()) {
     for (const auto& list : {function->args(), function->results(), function->control_results()}) {
       roots.insert(roots.end(), list.begin(), list.end());
@@ -90,11 +90,9 @@ bool prune(Graph& graph, std::vector<Node*> roots) {
   }
   std::vector<bool> needed(graph.id_limit());
   for (const Node* node : needed_in_order(graph, roots)) needed[node->id()] = true;
-  const size_t before = graph.size();
   for (Node* node : graph.nodes()) {
     if (!needed[node->id()]) graph.remove(node);
   }
-  return graph.size() < before;
 }
 
 void remove_unused(Function& function) {

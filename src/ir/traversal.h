@@ -22,8 +22,7 @@ std::vector<Node*> needed_in_order(const Graph& graph, std::span<Node* const> ro
 std::vector<Node*> topological_order(const Graph& graph);
 
 // Removes what `roots` do not need. A function keeps its arguments and what its results need.
-// Returns whether anything went.
-bool prune(Graph& graph, std::vector<Node*> roots = {});
+void prune(Graph& graph, std::vector<Node*> roots = {});
 
 // The same for a function without cycles, and much quicker.
 void remove_unused(Function& function);

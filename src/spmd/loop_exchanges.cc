@@ -155,7 +155,7 @@ class LoopExchanges {
       body_.body().replace_all_uses(exchange, body_.add_arg("outer", types.back()));
     }
     loop_.set_attr("Tin", attr::types(types));
-    prune(body_.body());
+    remove_unused(body_);
   }
 
   bool only_adds_a_sum(const Node& write) const {
@@ -185,7 +185,7 @@ class LoopExchanges {
       use.user->remove_control(&loop_);
       use.user->add_control(done);
     }
-    prune(body_.body());
+    remove_unused(body_);
   }
 
   Value outer_handle(const Node& handle) {

@@ -105,6 +105,7 @@ CHEAP = {
     "highest rank": chain(252, "c{i} = ExpandDims(c{last}, zero)"),
     "deepest loops": functions(200, LOOP),
     "deepest calls": functions(990, CALL),
+    "byte-order marks": "\ufeff" * 2_000_000 + X + "y = Neg(x)",
 }
 TWICE = "c = NEXT(a)\nb = NEXT(c)"
 REFUSED = {

@@ -97,13 +97,23 @@ TEST(Graph, AFunctionThatIsNamedTwiceHasItsLastName) {
   EXPECT_NE(module.find_function("last"), nullptr);
 }
 
+TEST(Graph, AFunctionWithTwoSignaturesIsRefused) {
+  const std::string signature = WireWriter().bytes(1, "f").take();
+  const std::string function = WireWriter().bytes(1, signature).bytes(1, signature).take();
+  const std::string graph_def =
+      WireWriter().bytes(2, WireWriter().bytes(1, function).view()).take();
+  Module module;
+  read_graph_def(graph_def, module);
+  EXPECT_TRUE(contains(error_of([&] { verify_module(module); }), "'f' has two signatures"));
+}
+
 TEST(Graph, ALongChainNeedsNoRecursion) {
   Module module;
   Builder builder(module.graph());
   Value value = builder.integer(1);
   for (int i = 0; i < 200000; ++i) value = builder.op("Neg", {value});
   builder.integer(2);
-  EXPECT_TRUE(prune(module.graph(), {value.node}));
+  prune(module.graph(), {value.node});
   EXPECT_EQ(topological_order(module.graph()).size(), 200001);
 }
 
@@ -122,6 +132,32 @@ TEST(Function, ABuiltOneIsWrittenWithLegalNamesAndReadsBack) {
   verify_module(again);
   EXPECT_TRUE(
       contains(print_text_form(again), "return layer_x_1: int32 = TopKV2:1\n  control TopKV2"));
+}
+
+TEST(Function, UntouchedCallersFollowResultsThatAreRenamed) {
+  std::string original = write_graph_def(*parse_graph(R"(
+    function outer(x: float32) {
+      call = middle(x)
+      return y: float32 = call
+    }
+    function middle(x: float32) {
+      call = inner(x)
+      twice = AddV2(call, call)
+      return result: float32 = twice
+    }
+    function inner(x: float32) {
+      minus = Neg(x)
+      return result: float32 = minus
+    })"));
+  for (size_t at = 0; (at = original.find("result")) != std::string::npos;) original[at] = 'R';
+  Module module;
+  read_graph_def(original, module);
+  module.find_function("inner")->body().find("minus")->set_op("Abs");
+  const std::string bytes = write_graph_def(module);
+  EXPECT_FALSE(contains(bytes, "call:Result:0"));
+  Module again;
+  read_graph_def(bytes, again);
+  verify_module(again);
 }
 
 TEST(CallGraph, OrdersCalleesFirstAndRefusesRecursion) {

@@ -7,7 +7,6 @@
 #include "tpu/build_replicate_ops.h"
 #include "tpu/clusters.h"
 #include "tpu/encapsulate.h"
-#include "tpu/extract_head_tail.h"
 #include "tpu/extract_outside_compilation.h"
 #include "tpu/host_loops.h"
 #include "tpu/replicate_op.h"
@@ -163,12 +162,13 @@ TEST(BuildReplicateOps, TwoClustersMayShareAReplicatedInput) {
     other = TPUReplicateMetadata num_replicas=2 _tpu_replicate="d"
     z = Abs(in) _tpu_replicate="d")"));
   EXPECT_EQ(module->graph().find("in"), nullptr);
-  for (Node* cluster : find_replicate_ops(module->graph())) {
+  const std::vector<Node*> clusters = find_replicate_ops(module->graph());
+  EXPECT_EQ(clusters.size(), 2);
+  for (Node* cluster : clusters)
     EXPECT_EQ(ReplicateOp::read(*cluster).arguments.at(0).source(1).name(), "x1:0");
-  }
 }
 
-TEST(TpuPasses, ASecondRunChangesNoCluster) {
+TEST(TpuPasses, BuildingReplicateOpsAgainChangesNoCluster) {
   auto module = extracted("a = Neg(in) TPU;\nb = Sin(a) HOST\nd = Neg(b) TPU;");
   const std::string once = print_text_form(*module);
   EXPECT_EQ(print_text_form(*replicated(std::move(module))), once);
