@@ -24,6 +24,8 @@ struct Variable {
   std::vector<std::string> names = {};
   // Its handle goes where it cannot be followed, so it stays whole on the first device.
   bool is_opaque = false;
+  // Different results of an entry use it in no order, and one writes it. A call for both races.
+  bool may_race = false;
 };
 
 struct Entry {

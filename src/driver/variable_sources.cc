@@ -113,8 +113,11 @@ void extend_init_op(Model& model, std::vector<Node*> steps) {
 void provide_for_variables(Model& model, std::optional<ModelFormat> output_format) {
   const std::vector<Node*> variables = needed_variables(model);
   const bool has_checkpoint = !model.checkpoint.empty();
-  if (output_format && model.format == ModelFormat::kSavedModel && !has_checkpoint &&
-      !variables.empty()) {
+  const bool lacks_checkpoint = model.format == ModelFormat::kSavedModel && !has_checkpoint;
+  // Then a loader restores nothing: the init op or the calls set the variables, as they do metrics.
+  if (lacks_checkpoint && !model.saver && model.find_collection("variables") == nullptr)
+    return extend_init_op(model, {});
+  if (output_format && lacks_checkpoint && !variables.empty()) {
     fail(
         "the model's variables have no values: variables/variables.index is missing (--checkpoint "
         "names another checkpoint)");

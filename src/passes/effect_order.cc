@@ -61,6 +61,13 @@ class History {
     own = {results, &node, {}, nullptr, time_, time_};
   }
 
+  // Whether an access would not wait for an earlier one, and either of them writes.
+  bool races(uint64_t results, bool writes) const {
+    return std::any_of(groups_.begin(), groups_.end(), [&](const Group& earlier) {
+      return (results & ~earlier.results) != 0 && (writes || earlier.write != nullptr);
+    });
+  }
+
   // A ReadVariableOp that no write has followed.
   Node*& plain_read(uint64_t results) { return group(results).plain_read; }
 
@@ -188,8 +195,7 @@ std::vector<Node*> EffectOrder::effects(const Function& region) const {
   return found;
 }
 
-EffectOrder::Footprint EffectOrder::footprint_of(Node& node,
-                                                 const std::vector<Variable>& variables) {
+EffectOrder::Footprint EffectOrder::footprint_of(Node& node, std::vector<Variable>& variables) {
   Footprint footprint;
   for (Function* region : regions_of(node)) {
     link(*region, variables, !node.is(kLoopOp));
@@ -214,7 +220,7 @@ EffectOrder::Footprint EffectOrder::footprint_of(Node& node,
   return footprint;
 }
 
-void EffectOrder::link(Function& region, const std::vector<Variable>& variables, bool is_branch) {
+void EffectOrder::link(Function& region, std::vector<Variable>& variables, bool is_branch) {
   Footprint all;
   absl::flat_hash_map<int64_t, History> histories;
   histories.reserve(std::min(variables.size(), sequences_.at(&region).size()));
@@ -233,10 +239,16 @@ void EffectOrder::link(Function& region, const std::vector<Variable>& variables,
       same = node;
     }
     for (const int64_t variable : own.reads) {
-      if (!std::binary_search(own.writes.begin(), own.writes.end(), variable))
-        histories[variable].read(*node, results);
+      if (std::binary_search(own.writes.begin(), own.writes.end(), variable)) continue;
+      History& history = histories[variable];
+      variables[variable].may_race |= history.races(results, false);
+      history.read(*node, results);
     }
-    for (const int64_t variable : own.writes) histories[variable].write(*node, results);
+    for (const int64_t variable : own.writes) {
+      History& history = histories[variable];
+      variables[variable].may_race |= history.races(results, true);
+      history.write(*node, results);
+    }
     // A failed assertion must still keep the updates behind it from happening.
     if (own.has_other_effect) {
       others.write(*node, results);

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from op_batch import open_session
-from sharding import assert_same, floats, layouts, v1
+from sharding import assert_same, floats, layouts, shard, v1
 from tensorflow.python.framework import meta_graph
 
 raw = tf.raw_ops
@@ -13,7 +13,7 @@ DEVICES = "a=3"
 
 @pytest.fixture
 def agrees(graphshard, tmp_path):
-    """agrees(function, "x=a", x=array) shards it, and compares two calls.
+    """agrees(function, "x=a", x=array) shards it, compares two calls, and gives the summary.
 
     An input is an array, or a pair of the shape that the graph states and an array. `calls` lists
     the outputs that each call fetches, if not all. Attrs that have their default are left out.
@@ -37,7 +37,7 @@ def agrees(graphshard, tmp_path):
         model.write_bytes(meta.graph_def.SerializeToString())
         ends = [f"--feed={key}={key}:0" for key in inputs] + [f"--fetch={name}" for name in names]
         plan = ["--mesh", mesh, *layouts(*rules), *flags]
-        graphshard("shard", model, "-o", out, "--force", *plan, *ends)
+        summary = graphshard("shard", model, "-o", out, "--force", *plan, *ends).stdout
         with tf.Graph().as_default() as sharded:
             tf.import_graph_def(v1.GraphDef.FromString(out.read_bytes()), name="")
         fetches = [[names[i] for i in call] for call in calls] if calls else [names] * 2
@@ -45,6 +45,7 @@ def agrees(graphshard, tmp_path):
         got = results(sharded, ["graphshard/init"] if initializers else [], fetches, feeds)
         for want, result in zip(wanted, got, strict=True):
             assert_same(want, result)
+        return summary
 
     return check
 
@@ -183,7 +184,33 @@ def test_an_output_brings_no_write_that_only_another_needs(agrees):
         second = w.assign(first * x)
         return first, w.assign(x * 0), second, w.assign_sub(x * 3), w * x
 
-    agrees(updates, "x=a", x=floats(7), calls=[[0], [3], [3], [2], [4], [1], [0, 2], [3], [4]])
+    calls = [[0], [3], [3], [2], [4], [1], [0, 2], [3], [4]]
+    assert "variable 'w' in no fixed order" in agrees(updates, "x=a", x=floats(7), calls=calls)
+
+
+def test_writes_that_are_in_order_get_no_note(agrees):
+    def updates(x):
+        w = variable(floats(7))
+        first = w.assign_add(x) + 1
+        return first, w.assign(first * x)
+
+    assert "no fixed order" not in agrees(updates, "x=a", x=floats(7), calls=[[0], [1], [0, 1]])
+
+
+def test_a_model_with_only_local_variables_needs_no_checkpoint(graphshard, tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, [7])
+        total = v1.Variable(floats(7), name="total", collections=[v1.GraphKeys.LOCAL_VARIABLES])
+        signature = v1.saved_model.predict_signature_def({"x": x}, {"y": total.assign_add(x) * 2})
+        builder = v1.saved_model.Builder(str(tmp_path / "model"))
+        builder.add_meta_graph_and_variables(
+            session, ["serve"], {"serving_default": signature}, main_op=total.initializer
+        )
+        builder.save()
+    assert not list((tmp_path / "model/variables").iterdir())
+    sharded = shard(graphshard, tmp_path / "model", DEVICES, *layouts("total=a"))
+    assert sharded.layout_of("total") == "a"
+    sharded.assert_agrees({"x": floats(7)}, {"x": floats(7)})
 
 
 @pytest.mark.parametrize("rule", ["w=a", "x=_"])
