@@ -10,6 +10,7 @@
 #include "io/model_reader.h"
 #include "io/object_graph.h"
 #include "ir/text_values.h"
+#include "passes/variable_references.h"
 #include "support/text.h"
 #include "tpu/host_loops.h"
 #include "tpu/marks.h"
@@ -93,6 +94,16 @@ void inspect_variables(const Graph& graph, Inspection& found) {
                                type_name(type), shape.to_string(), bytes,
                                std::string(node->device()), enclosing_function(graph)});
   }
+}
+
+// Several nodes may name one variable. One without a device may stand for it on any.
+void drop_repeats(std::vector<Inspection::Variable>& variables) {
+  std::map<std::string, std::set<std::string>> devices;
+  std::erase_if(variables, [&](const Inspection::Variable& variable) {
+    if (variable.name == kAnonymousVariable) return false;
+    std::set<std::string>& seen = devices[variable.name];
+    return (variable.device.empty() && !seen.empty()) || !seen.insert(variable.device).second;
+  });
 }
 
 void inspect_loops(const Graph& graph, Inspection& found) {
@@ -195,6 +206,7 @@ Inspection inspect(const ModelSource& source) {
       inspect_loops(*graph, found);
       inspect_tpu_clusters(*graph, found);
     }
+    drop_repeats(found.variables);
     inspect_host_loops(*model.module, found);
   });
   return found;

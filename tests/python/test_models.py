@@ -152,6 +152,15 @@ def test_inspect(graphshard, model):
     assert "inner.mix (float32[?], float32[?])" in graphshard("inspect", model).stdout
 
 
+def test_inspect_lists_a_variable_once_for_each_device(graphshard, tmp_path):
+    handle = 'VarHandleOp dtype=float32 shape=shape[2] shared_name="w"'
+    lines = [f'{name} = {handle} on "/CPU:{name[0]}"' for name in ("0a", "0b", "1a")]
+    (tmp_path / "model.gs").write_text("\n".join([*lines, "function f() {", f"w = {handle}", "}"]))
+    found = json.loads(graphshard("inspect", tmp_path / "model.gs", "--json").stdout)
+    assert [v["device"] for v in found["variables"]] == ["/CPU:0", "/CPU:1"]
+    assert found["variable_bytes"] == 16
+
+
 def test_a_bad_command_line_exits_with_2(graphshard, model, tmp_path):
     assert "'inspect'" in graphshard("inspekt", model, status=2).stderr
     assert "--output" in graphshard("opt", model, status=2).stderr
