@@ -59,6 +59,7 @@ def make_usual_inputs(inputs: Inputs) -> None:
         ]
     for job in jobs:
         job.result()
+    os.sync()  # Or the kernel would write them out during the first benchmark.
 
 
 def main(names: list[str]) -> int:

@@ -13,7 +13,7 @@ from bench.table import Row, duration, not_measured, ratio, speed_up
 from examples.local_cluster import why_no_private_network, write_cluster
 
 MESH = ["--mesh", "data=2,model=4"]
-RUNS = 5
+RUNS = 11
 COMPILED = {"layers": 24}
 STARTED = {"layers": 12}
 STEPPED = {"layers": 4, "width": 512, "batch": 16, "length": 64}
@@ -81,7 +81,7 @@ def worker_speed_up(inputs: Inputs, scratch: Path) -> Iterator[Row]:
         (one, two), (want, got) = seen["seconds"], seen["losses"]
         if not math.isclose(got, want, rel_tol=1e-3):
             sys.exit(f"two workers reach the loss {got}, and one {want}")
-        yield speed_up(what, two, one, "1 worker", 1)
+        yield speed_up(what, two, one, "1 worker", 1.3)
 
 
 def rewrite_time(inputs: Inputs, scratch: Path) -> Iterator[Row]:

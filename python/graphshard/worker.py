@@ -63,10 +63,22 @@ def keep_heap_compact() -> None:
     mallopt(trim_threshold, 64 << 20)
 
 
+def threads_for_ops() -> int:
+    """0 leaves the number to TensorFlow.
+
+    These threads also answer other workers' requests for tensors. With one for each core, as by
+    default, a worker that computes keeps the others waiting.
+    """
+    spare = 2
+    return 0 if "TF_NUM_INTEROP_THREADS" in os.environ else len(os.sched_getaffinity(0)) + spare
+
+
 def start_server(jobs: Jobs, job: str, index: int, cpus: int) -> Any:
     keep_heap_compact()
     tf = import_tensorflow("worker")
-    config = tf.compat.v1.ConfigProto(device_count={"CPU": cpus})
+    config = tf.compat.v1.ConfigProto(
+        device_count={"CPU": cpus}, inter_op_parallelism_threads=threads_for_ops()
+    )
     # Without a leader, collective ops between processes never start.
     first = next((name for name in ("chief", "worker") if jobs.get(name)), job)
     config.experimental.collective_group_leader = f"/job:{first}/replica:0/task:{min(jobs[first])}"
