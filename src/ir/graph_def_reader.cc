@@ -239,6 +239,10 @@ class WireLoader {
       const std::string_view spelling = input.text.substr(input.node.size() + 1);
       return user.add_input({source, module_.number_of_unknown_output(source->op(), spelling)});
     }
+    // A body is read on demand, when its callee's results may have been renamed.
+    std::optional<OpSignature> as_read;
+    if (const Function* callee = source->function_as_op(); callee && !callee->is_untouched())
+      op = &as_read.emplace(OpSignature::decode(first_bytes_field(callee->source_bytes(), 1)));
     int first = 0;
     for (const ArgSignature& arg : op->outputs) {
       if (arg.name != input.output) {
