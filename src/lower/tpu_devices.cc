@@ -91,7 +91,8 @@ int cores_per_replica(const Node& cluster) {
   const int64_t cores =
       shape.dims->empty() ? cluster.attr("num_cores_per_replica").integer() : shape.num_elements();
   if (cores < 1 || cores > Mesh::kMostDevices / replica_count(cluster)) {
-    fail_at(cluster, "{} replica(s) of {} core(s) are out of range", replica_count(cluster), cores);
+    fail_at(cluster, "{} replica(s) of {} core(s) are out of range: the most is {} cores in all",
+            replica_count(cluster), cores, Mesh::kMostDevices);
   }
   return static_cast<int>(cores);
 }

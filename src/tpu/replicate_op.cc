@@ -141,7 +141,9 @@ void ReplicateOp::write() {
 
 int replica_count(const Node& node) {
   const int64_t replicas = node.attr("num_replicas").integer();
-  if (replicas < 1 || replicas > kMostReplicas) fail_at(node, "num_replicas is {}", replicas);
+  if (replicas < 1 || replicas > kMostReplicas) {
+    fail_at(node, "num_replicas is {}; it must be from 1 to {}", replicas, kMostReplicas);
+  }
   return static_cast<int>(replicas);
 }
 

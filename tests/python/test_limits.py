@@ -47,6 +47,14 @@ def functions(depth, body):
     return text + "function test(a: float32) {\nreturn a\n}\n"
 
 
+def tpu_cluster(replicas):
+    return (
+        f'{X}metadata = TPUReplicateMetadata num_replicas={replicas} _tpu_replicate="c"\n'
+        + 'minus = Neg(x, ^metadata) _tpu_replicate="c"\n'
+        + f"y = TPUReplicatedOutput(minus) num_replicas={replicas}\n"
+    )
+
+
 def wide_splits(count):
     graph = GraphDef()
     for i in range(count):
@@ -116,6 +124,12 @@ REFUSED = {
     ),
     "doubled rank": (SHARD, chain(40, "c{i} = GatherV2(c{last}, c{last}, zero)"), "highest is 254"),
     "devices": ([*SHARD[:4], "a=1024,b=1024", *ENDS], X + "y = Neg(x)", "16384"),
+    "cores": (LOWER, tpu_cluster(20_000), "the most is 16384 cores"),
+    "replicas": (
+        ["opt", "-o", "out.pb", "--passes", "encapsulate,build-replicate-ops"],
+        tpu_cluster(70_000),
+        "from 1 to 65536",
+    ),
     "outputs": (SHARD, X + "y = Split(zero, x) num_split=2000000", "from 0 to 1048576"),
     "tensors": (
         SHARD,
