@@ -4,6 +4,7 @@
 #include <absl/container/flat_hash_set.h>
 
 #include "analysis/node_inference.h"
+#include "ir/call_graph.h"
 #include "ir/module.h"
 #include "ir/traversal.h"
 #include "ir/verifier.h"
@@ -69,12 +70,22 @@ Facts common_facts(const Facts& a, const Facts& b) {
   return both;
 }
 
+// Taking a gradient renames a choice's branches so, and leaves the first one's shapes in its
+// `output_shapes`.
+bool has_false_output_shapes(const Node& node) {
+  if (!node.op().ends_with("If") && !node.op().ends_with("Case")) return false;
+  const std::vector<Function*> branches = functions_named_by(node);
+  return std::any_of(branches.begin(), branches.end(), [](const Function* branch) {
+    return branch->name().find("_rewritten") != std::string_view::npos;
+  });
+}
+
 }  // namespace
 
 class StaticShapes::Walk {
  public:
-  Walk(Graph& graph, std::span<const StaticShape> arg_shapes)
-      : first_result_(graph.id_limit(), kNotReached) {
+  Walk(Graph& graph, std::span<const StaticShape> arg_shapes, bool is_branch = false)
+      : is_branch_(is_branch), first_result_(graph.id_limit(), kNotReached) {
     for (size_t i = 0; graph.function() != nullptr && i < arg_shapes.size(); ++i) {
       if (i < graph.function()->args().size()) given_[graph.function()->args()[i]] = arg_shapes[i];
     }
@@ -201,6 +212,10 @@ class StaticShapes::Walk {
       for (Facts& result : results) result.has_contents &= !node.op().starts_with("TPU");
     } else if (node.is("IdentityN") && operands_.size() == results.size()) {
       for (size_t i = 0; i < results.size(); ++i) results[i] = *operands_[i];
+    } else if (has_false_output_shapes(node)) {
+      // Only one level deep, as nested choices may share their branches without bound.
+      if (is_branch_) return false;
+      join_branches(node, results);
     } else if (const auto noted = node.attr("output_shapes").shapes();
                noted.size() == results.size()) {
       for (size_t i = 0; i < results.size(); ++i) results[i] = Facts::of(noted[i]);
@@ -210,6 +225,24 @@ class StaticShapes::Walk {
     for (int i = 0; i < std::ssize(results); ++i)
       name_unknown_sizes(node.output(i), results[i], symbols_);
     return true;
+  }
+
+  void join_branches(const Node& choice, std::span<Facts> results) {
+    std::vector<StaticShape> given;
+    for (int i = 1; i < choice.num_inputs(); ++i) {
+      const Value operand = choice.input(i);
+      given.push_back(facts(operand).is_handle() ? held_by(operand)
+                                                 : facts(operand).static_shape());
+    }
+    bool is_first = true;
+    for (Function* branch : functions_named_by(choice)) {
+      const Walk inside(branch->body(), given, true);
+      for (size_t r = 0; r < std::min(results.size(), branch->results().size()); ++r) {
+        const Facts own = Facts::of(inside.facts(branch->results()[r]->input(0)).static_shape());
+        results[r] = is_first ? own : common_facts(results[r], own);
+      }
+      is_first = false;
+    }
   }
 
   Facts merged_facts(const Node& merge) const {
@@ -237,6 +270,7 @@ class StaticShapes::Walk {
     return changed;
   }
 
+  bool is_branch_;
   Symbols symbols_;
   DeclaredVariables variables_;
   absl::flat_hash_map<const Node*, StaticShape> given_;

@@ -252,6 +252,31 @@ void ClusterBody::tidy_region(Function& region) {
   order_effects(region, *this);
 }
 
+void ClusterBody::end_regions_after_their_reads() {
+  const auto is_read = [&](const Node& node) {
+    return takes_handle(node) && !is_function_result(node) && !has_effect(node);
+  };
+  // Outer ones first, as `has_effect` goes by the control results of those within.
+  for (auto region = regions_.rbegin() + 1; region != regions_.rend(); ++region) {
+    for (Node* read : nodes_where((*region)->body(), is_read)) (*region)->add_control_result(read);
+  }
+}
+
+void ClusterBody::detach_choices_from_variables() {
+  for (Function* region : regions_) {
+    for (Node* choice : region->body().nodes()) {
+      if (!choice->is("If") && !choice->is("Case")) continue;
+      for (int i = 0; i < choice->num_inputs(); ++i) {
+        const Value given = choice->input(i);
+        if (given.type() == DataType::kResource || !takes_handle(*given.node)) continue;
+        const Value copy = Builder(region->body(), given.node->name()).op("Identity", {given});
+        set_place(*copy.node, place_of(*choice));
+        choice->set_input(i, copy);
+      }
+    }
+  }
+}
+
 void ClusterBody::tidy() {
   for (Function* region : regions_) {
     drop_forwarded_handles(region->body());

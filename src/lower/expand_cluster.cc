@@ -54,6 +54,8 @@ class ClusterExpansion {
       }
     }
     wait_for_copies(args);
+    body.end_regions_after_their_reads();
+    body.detach_choices_from_variables();
     ReplicaEmitter emitter(body, devices_);
     finish(emitter.emit(function, args, whole_.body()));
     summary.is_partitioned = emitter.partitioned_segments() > 0;

@@ -17,6 +17,7 @@
 #include "lower/xla_ops.h"
 #include "ops/kernels.h"
 #include "passes/functional_ops.h"
+#include "passes/inline.h"
 #include "passes/node_lists.h"
 #include "passes/rewriting.h"
 #include "support/error.h"
@@ -148,6 +149,9 @@ class ModuleLowerer {
         if (is_device_end(*node)) become_queue_op(*node, {0, 0}, target_.host);
       }
       widened += widen_where_no_kernel(*graph, target_);
+      for (Node* node : graph->nodes()) {
+        if (node->is("IdentityN") && !node->is_untouched()) bypass_identity_list(*node);
+      }
       for (Node* node : graph->nodes()) {
         remove_tpu_marks(*node);
         keep_on_a_device_with_kernel(*node);

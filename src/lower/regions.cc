@@ -1,5 +1,7 @@
 #include "lower/regions.h"
 
+#include <algorithm>
+
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
 
@@ -24,6 +26,11 @@ void set_owned_regions(Node& owner, const std::vector<Function*>& regions) {
   const bool is_loop = owner.is("While");
   owner.set_attr(is_loop ? "cond" : "then_branch", attr::function(names[0]));
   owner.set_attr(is_loop ? "body" : "else_branch", attr::function(names[1]));
+}
+
+bool takes_handle(const Node& node) {
+  return std::any_of(node.inputs().begin(), node.inputs().end(),
+                     [](Value input) { return input.type() == DataType::kResource; });
 }
 
 void check_regions(const Node& owner) {

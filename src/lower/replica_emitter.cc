@@ -11,11 +11,6 @@
 namespace graphshard {
 namespace {
 
-bool takes_handle(const Node& node) {
-  return std::any_of(node.inputs().begin(), node.inputs().end(),
-                     [](Value input) { return input.type() == DataType::kResource; });
-}
-
 // Every index out of range stands for the last branch.
 Value branch_taken(const Node& choice, Value index, Builder& b) {
   const Value last = b.integer(std::ssize(choice.attr("branches").functions()) - 1);

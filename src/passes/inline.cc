@@ -176,6 +176,29 @@ std::vector<Node*> inline_call(Node& call) { return replace_call(call, copy_body
 
 std::vector<Node*> inline_only_call(Node& call) { return replace_call(call, move_body); }
 
+void bypass_identity_list(Node& list) {
+  // A custom gradient hangs on the node itself.
+  if (list.num_inputs() < 2 || list.uses().empty() || list.has_attr("_gradient_op_type")) return;
+  Builder builder(list.graph(), list.name(), list.device());
+  Node* done = make_gate(list, builder);
+  std::vector<Value> passed(list.num_inputs());
+  for (const Use use : std::vector(list.uses().begin(), list.uses().end())) {
+    if (use.is_control()) {
+      use.user->remove_control(&list);
+      use.user->add_control(done);
+      continue;
+    }
+    const int index = use.user->input(use.input).index;
+    if (!passed[index]) {
+      passed[index] = builder.op("Identity", {list.input(index)});
+      passed[index].node->add_control(done);
+    }
+    use.user->set_input(use.input, passed[index]);
+  }
+  // At the top level, it may still be fetched.
+  if (list.graph().function() != nullptr) list.graph().remove(&list);
+}
+
 InliningCost::InliningCost(std::span<Node* const> nodes) {
   for (Function* function : callees_first(nodes)) {
     const Size size = measure(function->body().nodes());
@@ -232,9 +255,11 @@ void inline_functions(Module& module, const PassOptions& /*options*/) {
   while (!graphs.empty()) {
     std::vector<Node*> pending = graphs.back()->nodes();
     graphs.pop_back();
+    std::vector<Node*> with_effects;
     for (size_t i = 0; i < pending.size(); ++i) {
       Function* callee = called_function(*pending[i]);
       if (callee != nullptr && !callee->attr("_noinline").boolean()) {
+        if (callee->is_stateful()) with_effects.push_back(pending[i]);
         for (Node* copy : inline_call(*pending[i])) pending.push_back(copy);
         continue;
       }
@@ -242,6 +267,7 @@ void inline_functions(Module& module, const PassOptions& /*options*/) {
         if (!std::exchange(queued[function], true)) graphs.push_back(&function->body());
       }
     }
+    for (Node* results : with_effects) bypass_identity_list(*results);
   }
 }
 

@@ -29,6 +29,10 @@ std::vector<Node*> inline_call(Node& call);
 // The same for a function that nothing else names: its nodes move, and it leaves the library.
 std::vector<Node*> inline_only_call(Node& call);
 
+// Leads an IdentityN's users past it, and keeps their order. Grappler drops a control edge that an
+// IdentityN's input implies, and then that input if only control edges need it.
+void bypass_identity_list(Node& list);
+
 // Inlining can grow a graph exponentially in the depth of its calls, so it stops here.
 inline constexpr size_t kMostInlinedNodes = 2'000'000;
 

@@ -183,6 +183,80 @@ def test_replicas_agree_on_a_branch_that_several_indices_choose(lower):
     assert lowered(results, {indices.name: [1, -1, 7]}) == [[3]] * 3
 
 
+def test_a_read_that_waits_for_an_unfetched_output_follows_the_clusters_write(lower):
+    with new_graph():
+        w, factor = variable(np.zeros([256, 256], np.float32)), variable(2.0, "factor")
+
+        def step(x):
+            slow = tf.fill([256, 256], x)
+            for _ in range(20):
+                slow = tf.matmul(slow, tf.eye(256))
+            write = w.assign(slow, read_value=False)
+            looped = tf.while_loop(lambda y: y < 9, lambda y: [y * factor], [1.0])[0]
+            return looped, tf.constant(0), write
+
+        x = v1.placeholder(tf.float32, [])
+        results = tpu.replicate(step, [[x], [x]])
+        with tf.control_dependencies([result[1] for result in results]):
+            read = w.read_value()
+        lowered = lower()
+    for value in (1, 2, 3):
+        *_, got = lowered([results[0][0], results[1][0], read], {x.name: value})
+        assert (got == value).all()
+
+
+@pytest.mark.parametrize("v2_flow", [False, True])
+def test_a_write_waits_for_the_reads_of_an_earlier_iteration_or_branch(lower, v2_flow):
+    def late_read(x):
+        for _ in range(10):
+            x = tf.matmul(x, tf.eye(256))
+        return tf.gather(count, tf.cast(x[0, 0] * 0, tf.int32))
+
+    def body(i, total):
+        with tf.control_dependencies([count.assign_add([1.0], read_value=False)]):
+            return i + 1, total + late_read(tf.fill([256, 256], total))
+
+    def step(x):
+        total = tf.while_loop(lambda i, _: i < 4, body, [0, x])[1]
+        last = tf.cond(total > 0, lambda: late_read(tf.fill([256, 256], x)), lambda: x)
+        with tf.control_dependencies([last]):
+            return total, last, count.assign([0.0], read_value=False)
+
+    with new_graph(v2_flow):
+        count, x = variable([0.0], "count"), v1.placeholder(tf.float32, [])
+        results = [result[:2] for result in tpu.replicate(step, [[x], [x]])]
+        lowered = lower()
+    assert [lowered(results, {x.name: 0}) for _ in range(3)] == [[[10, 4]] * 2] * 3
+
+
+def test_a_branch_in_a_loop_takes_a_value_of_a_shared_variable(lower):
+    def body(i, x):
+        value = raw.ReadVariableOp(resource=w.handle, dtype=tf.float32)
+        return i + 1, tf.cond(x[0] > 0, lambda: last.assign(x + value), lambda: x)
+
+    with new_graph():
+        w, last = variable([1.0, 2.0]), variable([0.0, 0.0], "last")
+        results = tpu.replicate(
+            lambda x: tf.while_loop(lambda i, _: i < 2, body, [0, x])[1],
+            [[tf.constant([1.0, 1.0])], [tf.constant([2.0, 2.0])]],
+        )
+        lowered = lower()
+    np.testing.assert_array_equal(lowered(results), [[[3, 5]], [[4, 6]]])
+
+
+def test_a_differentiated_choice_may_have_branches_of_two_shapes(lower):
+    def step(x, index):
+        y = tf.switch_case(index, [lambda: x * 2, lambda: x[:3] * 3])
+        total = tf.reduce_sum(xla_sharding.split(y, 0, 2, use_sharding_op=True))
+        return tf.gradients(total, x)[0]
+
+    with new_graph():
+        index = v1.placeholder(tf.int32, [])
+        results = tpu.replicate(step, [[tf.ones([5]), index]], device_assignment=assignment(1, 2))
+        lowered = lower()
+    np.testing.assert_array_equal(lowered(results, {index.name: 1}), [[[3, 3, 3, 0, 0]]])
+
+
 def test_cluster_is_atomic_and_host_work_shares_its_variable(lower):
     with new_graph():
         count, log = variable(0.0, "count"), variable(0.0, "log")

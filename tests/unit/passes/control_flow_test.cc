@@ -5,6 +5,7 @@
 #include "graph_testing.h"
 #include "ir/call_graph.h"
 #include "passes/functionalize.h"
+#include "passes/inline.h"
 #include "passes/lower_control_flow.h"
 #include "passes/node_lists.h"
 #include "passes/reference_variables.h"
@@ -219,6 +220,26 @@ TEST(LowerControlFlow, RefusesACycleOfIdentities) {
       return result: resource = a
     })");
   EXPECT_TRUE(contains(error_of([&] { lower_control_flow(*module, {}); }), "cycle"));
+}
+
+TEST(Inline, WhatFollowsAStatefulCallWaitsThroughNoIdentityN) {
+  const auto module = after_pass(inline_functions, R"(
+    v = VarHandleOp dtype=float32 shape=shape[]
+    x = Placeholder dtype=float32
+    call = store(v, x)
+    y = Neg(call:1)
+    read = ReadVariableOp(v, ^call) dtype=float32
+    function store(handle: resource, a: float32) stateful {
+      write = AssignVariableOp(handle, a)
+      return first: float32 = a
+      return second: float32 = a
+      control write = write
+    })");
+  const Graph& graph = module->graph();
+  EXPECT_THAT(graph.find("call")->uses(), IsEmpty());
+  Node* done = graph.find("read")->controls()[0];
+  EXPECT_THAT(done->controls(), testing::Contains(graph.find("call/write")));
+  EXPECT_THAT(graph.find("y")->input(0).node->controls(), ElementsAre(done));
 }
 
 }  // namespace
