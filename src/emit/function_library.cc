@@ -129,6 +129,11 @@ Function& FunctionLibrary::first_argument(const std::vector<DataType>& types) {
   return condition;
 }
 
+void FunctionLibrary::use_best_kernels(Function& function) {
+  // One with a TensorArray would have to be inlined.
+  if (!placement_.contents_of(function).step_resources) with_best_kernels_.insert(&function);
+}
+
 Node* FunctionLibrary::call(Builder& builder, Function& function,
                             const std::vector<Value>& inputs) {
   // A call by name starts sooner, but all of its function must run on the one device. It cannot
@@ -138,7 +143,8 @@ Node* FunctionLibrary::call(Builder& builder, Function& function,
                    ? builder.node(function.name(), inputs)
                    : builder.named("c" + std::to_string(graph.id_limit()), function.name(), inputs);
   skip_shape_inference(*made);
-  if (!target_.has_gpus && !target_.uses_xla) return made;
+  if (!target_.has_gpus && !target_.uses_xla && !with_best_kernels_.contains(&function))
+    return made;
   make_partitioned(*made, function, /*allow_soft_placement=*/false);
   Function& version = placement_.version_for(function, made->device());
   made->set_attr("f", attr::function({version.name()}));

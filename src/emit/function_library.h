@@ -1,6 +1,7 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 
 #include <functional>
 #include <string>
@@ -27,6 +28,9 @@ class FunctionLibrary {
   // The condition of a While whose first value says whether to go on.
   Function& first_argument(const std::vector<DataType>& types);
 
+  // Has calls of it go through TensorFlow's own passes, which give a CPU oneDNN's kernels where
+  // those are on. That slows the start.
+  void use_best_kernels(Function& function);
   Node* call(Builder& builder, Function& function, const std::vector<Value>& inputs);
   // Puts a copied node that stands in no function on its device, or on that device's host.
   void place(Node& copy, int device) const;
@@ -40,6 +44,7 @@ class FunctionLibrary {
   const Target& target_;
   HostPlacement placement_;
   absl::flat_hash_map<std::string, Function*> shared_;
+  absl::flat_hash_set<const Function*> with_best_kernels_;
 };
 
 // An argument and a result with short names: loaders copy a library many times.

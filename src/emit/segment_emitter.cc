@@ -36,6 +36,15 @@ void add_effects(Function& function, std::vector<Node*> effects) {
   for (Node* effect : effects) function.add_control_result(effect);
 }
 
+bool has_heavy_work(std::span<Node* const> nodes) {
+  const auto is_heavy = [](Function* region) { return has_heavy_work(region->body().nodes()); };
+  return std::any_of(nodes.begin(), nodes.end(), [&](const Node* node) {
+    if (!has_regions(*node)) return node->has_attr(kHeavyAttr);
+    const std::vector<Function*> regions = regions_of(*node);
+    return std::any_of(regions.begin(), regions.end(), is_heavy);
+  });
+}
+
 }  // namespace
 
 // Null unless the handle is of a variable that is split.
@@ -134,6 +143,8 @@ void SegmentEmitter::convert_regions(const Node& owner, Node& made) {
   if (!owner.is(kLoopOp)) return made.set_attr("branches", attr::functions(converted));
   made.set_op("While");
   made.remove_attr("Tin");
+  // Or a write could overtake a read of the iteration before.
+  made.set_attr("parallel_iterations", attr::integer(1));
   made.set_attr("body", attr::function(converted[0]));
   made.set_attr("cond", attr::function({library_.first_argument(types_of(made.inputs())).name()}));
   let_shapes_change(made);
@@ -161,10 +172,12 @@ void SegmentEmitter::fill(Function& function, const Segment& segment, bool takes
 }
 
 Function& SegmentEmitter::function_for(const Segment& segment, bool takes_handles) {
-  const auto fill_in = [&](Function& function) { fill(function, segment, takes_handles); };
-  if (!takes_handles && !segment.handles.empty()) return library_.add("segment", fill_in);
-  Function*& function = functions_[segment.form];
-  if (function == nullptr) function = &library_.add("segment", fill_in);
+  Function* own = nullptr;
+  Function*& function = takes_handles || segment.handles.empty() ? functions_[segment.form] : own;
+  if (function == nullptr) {
+    function = &library_.add("segment", [&](Function& f) { fill(f, segment, takes_handles); });
+    if (has_heavy_work(segment.nodes)) library_.use_best_kernels(*function);
+  }
   return *function;
 }
 

@@ -12,6 +12,11 @@ class WindowedOp {
       : c_(context), roles_(window_roles(context.node().op())) {}
 
   void describe() {
+    // The shapes that TensorFlow notes for such a result, and for all after it, have rank 4.
+    if (c_.is("ExtractVolumePatches") && !c_.facts(0).has_rank) {
+      c_.result(0, OpContext::whole(Dims(5, Dim::unknown())));
+      return c_.always_lower_with("with_hidden_result");
+    }
     const int first_image = roles_.image_shape == WindowRoles::kNone ? roles_.images[0] : -1;
     const Dims image = first_image >= 0 ? c_.dims(first_image) : c_.elements(roles_.image_shape);
     const size_t rank =
@@ -26,10 +31,9 @@ class WindowedOp {
     if (!filter.empty()) describe_channels(filter);
     if (c_.node().op().ends_with("Patches")) describe_patches();
     c_.needs_at_least(image_[channel_dimension(c_.node(), rank)], 1);
-    // On an empty batch, most gradient kernels fail or leave their result unset.
-    const std::string_view op = c_.node().op();
-    const bool is_gradient = op.find("Grad") != op.npos || op.find("Backprop") != op.npos;
-    if (is_gradient && !op.starts_with("Conv2D")) c_.needs_at_least(image_[0], 1);
+    // On an empty batch, most gradient kernels fail or leave their result unset. oneDNN's
+    // convolutions give a wrong shape, and its poolings may end the process.
+    c_.needs_at_least(image_[0], 1);
 
     for (const int tensor : roles_.images) place(tensor, image_);
     for (const int tensor : roles_.features) place(tensor, features_);

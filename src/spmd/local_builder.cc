@@ -174,8 +174,10 @@ Value LocalBuilder::pad(Value tensor, int rank, int dimension, Size before, Size
   std::vector<Size> amounts(2 * static_cast<size_t>(rank), 0);
   amounts[2 * static_cast<size_t>(dimension)] = before;
   amounts[2 * static_cast<size_t>(dimension) + 1] = after;
-  return op("Pad",
-            {tensor, op("Reshape", {vector(amounts, DataType::kInt32), integers({rank, 2})})});
+  const Value paddings = op("Reshape", {vector(amounts, DataType::kInt32), integers({rank, 2})});
+  // With oneDNN, TensorFlow merges any Pad into a Conv2D after it, as if it padded the image's
+  // space.
+  return op("PadV2", {tensor, paddings, constant(encode_reals(tensor.type(), {}, {}))});
 }
 
 Value LocalBuilder::concat(std::vector<Value> tensors, int dimension) {

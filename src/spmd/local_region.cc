@@ -6,6 +6,16 @@
 
 namespace graphshard {
 
+Layout Partitioning::with_own_units(Value value, const Layout& wanted) const {
+  const Facts& known = facts.of(value);
+  Layout layout = wanted;
+  for (auto [d, split] : wanted.cuts()) {
+    if (!known.is_handle() && facts.symbols().divide(known.dims[d], split.unit).is_unknown())
+      layout.set(d, {split.axes});
+  }
+  return layout;
+}
+
 LocalRegion::LocalRegion(Partitioning& partitioning, Function& global, Function& local)
     : partitioning_(partitioning),
       global_(global),
@@ -78,8 +88,19 @@ Value LocalRegion::capture(Value outer) {
   return local_.args()[entry->second]->output();
 }
 
+Value LocalRegion::convert(Value value, const Shard& shard, const Layout& layout) {
+  const Dims& sizes = partitioning_.facts.of(value).dims;
+  const double bytes =
+      shard_bytes(sizes, value.type(), {}, partitioning_.mesh, partitioning_.facts.symbols());
+  return reshard(builder_, shard, sizes, layout, bytes);
+}
+
 Value LocalRegion::get(Value value, const Layout& layout) {
-  if (const Value* outer = outer_value(value)) return capture(parent_->get(*outer, layout));
+  if (const Value* outer = outer_value(value)) {
+    const Layout outside = partitioning_.with_own_units(*outer, layout);
+    const Value captured = capture(parent_->get(*outer, outside));
+    return outside == layout ? captured : convert(*outer, {captured, outside}, layout);
+  }
   auto& shards = shards_of(value);
   const Facts& facts = partitioning_.facts.of(value);
   expect(!shards.empty(), "a value to be partitioned before it is used");
@@ -94,9 +115,7 @@ Value LocalRegion::get(Value value, const Layout& layout) {
   const MadeShard source = *std::min_element(
       shards.begin(), shards.end(),
       [&](const MadeShard& a, const MadeShard& b) { return traffic(a) < traffic(b); });
-  const double bytes =
-      shard_bytes(facts.dims, value.type(), {}, mesh, partitioning_.facts.symbols());
-  const Value made = reshard(builder_, {source.value, *source.layout}, facts.dims, layout, bytes);
+  const Value made = convert(value, {source.value, *source.layout}, layout);
   mark_if_paced(partitioning_, value, made);
   shards.push_back({made, partitioning_.pool.intern(layout)});
   return made;

@@ -30,6 +30,9 @@ struct Partitioning {
   // Seeded random ops by name, so that copies of one in several entries share its stream.
   absl::flat_hash_map<std::string, int64_t> random_streams = {};
   bool has_loops = false;
+
+  // Without the units that do not divide the value's sizes: their symbols may have no value yet.
+  Layout with_own_units(Value value, const Layout& wanted) const;
 };
 
 // The values that the regions of one loop or choice take from outside. They all take the same.
@@ -92,6 +95,7 @@ class LocalRegion {
   const Value* outer_value(Value value) const;
   Value value_of_symbol(uint32_t symbol);
   Value capture(Value outer);
+  Value convert(Value value, const Shard& shard, const Layout& layout);
 
   Partitioning& partitioning_;
   Function& global_;

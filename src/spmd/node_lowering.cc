@@ -268,6 +268,20 @@ void NodeLowering::note_if_whole() {
   region_.partitioning().local.whole_ops.push_back(std::move(whole));
 }
 
+// A product's multiplications are the root of the product of its three tensors' sizes.
+bool NodeLowering::is_heavy() const {
+  constexpr double kFewestMultiplications = 1 << 24;
+  const std::string_view op = node_->op();
+  if (node_->num_inputs() < 2 || rule_->factors.size() < 2) return false;
+  if (op != "Einsum" && op.find("MatMul") == op.npos && op.find("Conv") == op.npos) return false;
+  const DataType type = node_->output().type();
+  double product = 1;
+  for (int t = 0; t < num_tensors(); ++t) {
+    if (tensor_of(*node_, t).type() == type) product *= bytes(t) / element_bytes(type);
+  }
+  return product >= kFewestMultiplications * kFewestMultiplications;
+}
+
 Node* NodeLowering::in_order(Node* stateful) {
   for (Node* earlier : earlier_effects_) stateful->add_control(earlier);
   earlier_effects_ = {stateful};
@@ -283,6 +297,7 @@ Node* NodeLowering::run_kernel() {
     copy_functions_named_by(*node_, copy->module());
   for (const Value operand : operands) copy->add_input(operand);
   if (runs_once_) copy->set_attr(kOnceAttr, attr::boolean(true));
+  if (is_heavy()) copy->set_attr(kHeavyAttr, attr::boolean(true));
   results.resize(copy->num_outputs());
   for (int r = 0; r < std::ssize(results); ++r) results[r] = copy->output(r);
   if (LocalNotes* notes = builder().notes()) {

@@ -78,6 +78,7 @@ class NodeLowering {
   Value stage_variable(int operand);
   void unstage_variable(int operand, Value scratch);
   void note_if_whole();
+  bool is_heavy() const;
   void define_results();
 
   LocalRegion& region_;

@@ -11,17 +11,9 @@ void lower_region(LocalRegion& region);
 
 // What a loop carries, or a choice gives, has one layout on all paths.
 Layout meeting_layout(const Partitioning& all, Value value) {
-  const Facts& facts = all.facts.of(value);
-  if (facts.is_handle()) return {};
+  if (all.facts.of(value).is_handle()) return {};
   const Layout* plain = value.node->is(kLoopOp) ? all.layouts.before_spread(value) : nullptr;
-  const Layout& wanted = plain != nullptr ? *plain : all.layouts.of(value);
-  Layout layout = wanted;
-  for (auto [d, split] : wanted.cuts()) {
-    // A unit's symbols may have no value on some of those paths.
-    if (all.facts.symbols().divide(facts.dims[d], split.unit).is_unknown())
-      layout.set(d, {split.axes});
-  }
-  return layout;
+  return all.with_own_units(value, plain != nullptr ? *plain : all.layouts.of(value));
 }
 
 // The size of a loop's value may change, and with it what a unit would mean.
@@ -157,7 +149,7 @@ void take_input(LocalRegion& region, Node& arg, Value fed) {
   Partitioning& all = region.partitioning();
   LocalBuilder& b = region.builder();
   const Facts& facts = all.facts.of(arg.output());
-  const Layout& layout = all.layouts.of(arg.output());
+  const Layout layout = all.with_own_units(arg.output(), all.layouts.of(arg.output()));
   b.work_for(arg);
   const StaticShape shape = facts.static_shape();
   if (!layout.is_whole() || shape != arg.attr(kFedShapeAttr).shape()) {

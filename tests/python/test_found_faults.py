@@ -261,3 +261,51 @@ def test_a_table_may_have_vectors_for_keys(agrees):
         return found * 2, raw.Shape(input=found)
 
     agrees(look_up, "keys=a", keys=np.int64([[1, 2], [3, 4], [5, 6]]))
+
+
+def test_an_input_is_cut_by_no_size_of_a_later_one(agrees):
+    def choose(mask, x):
+        flat = tf.reshape(x, [-1])
+        return raw.Select(condition=mask, x=flat, y=-flat)
+
+    mask, x = ([None], floats(27) > 0), ([3, None, 3], floats(3, 3, 3))
+    agrees(choose, "x=a,b", mesh="a=2,b=3", mask=mask, x=x)
+
+
+def test_a_loop_cuts_a_value_from_outside_by_its_own_sizes(agrees):
+    def stack_flat(x, flat):
+        def body(i, y):
+            return i + 1, tf.stack([tf.reshape(y, [-1]), flat])
+
+        shapes = [tf.TensorShape([]), tf.TensorShape(None)]
+        return tf.while_loop(lambda i, _: i < 1, body, [0, x], shapes)[1]
+
+    agrees(stack_flat, "flat=a+b", mesh="a=2,b=2", x=floats(7, 6), flat=floats(42))
+
+
+def test_the_rank_that_tensorflow_notes_for_volume_patches_is_not_believed(agrees):
+    def patches(x):
+        found = tf.extract_volume_patches(x, [1, 3, 1, 2, 1], [1, 2, 1, 1, 1], "VALID")
+        noted = v1.AttrValue(list={"shape": [found.shape.as_proto()]})
+        found.op._set_attr("_output_shapes", noted)
+        return tf.identity(found, "patches") * 2
+
+    agrees(patches, "patches:0=_,_,_,a", x=(None, floats(6, 6, 2, 3, 2)))
+
+
+def test_a_loop_with_large_products_writes_only_after_its_last_read(agrees):
+    def count_and_read(x):
+        count = variable(np.zeros([1], np.float32))
+
+        def body(i, total):
+            with tf.control_dependencies([count.assign_add([1], read_value=False)]):
+                rows = tf.cast(tf.matmul(total, tf.ones([512, 512])) * 0, tf.int32)
+                return i + 1, total + tf.gather(count, rows)
+
+        v1.disable_control_flow_v2()
+        try:
+            return tf.while_loop(lambda i, _: i < 6, body, [0, x * 0], parallel_iterations=1)[1]
+        finally:
+            v1.enable_control_flow_v2()
+
+    agrees(count_and_read, "x=a", x=floats(300, 512))

@@ -173,12 +173,18 @@ void with_stated_shapes(NodeLowering& n) {
   n.run_kernel();
 }
 
+Value hide_shape(NodeLowering& n, Value value) {
+  return n.builder().op("PlaceholderWithDefault", {value}, {{"shape", attr::shape({})}});
+}
+
 void with_hidden_shapes(NodeLowering& n) {
-  for (const int i : {0, 1}) {
-    n.operands[i] =
-        n.builder().op("PlaceholderWithDefault", {n.operands[i]}, {{"shape", attr::shape({})}});
-  }
+  for (const int i : {0, 1}) n.operands[i] = hide_shape(n, n.operands[i]);
   n.run_kernel();
+}
+
+void with_hidden_result(NodeLowering& n) {
+  n.run_kernel();
+  n.results[0] = hide_shape(n, n.results[0]);
 }
 
 }  // namespace
@@ -192,6 +198,7 @@ LoweringTable shape_lowerings() {
           {"kernel", kernel},
           {"with_stated_shapes", with_stated_shapes},
           {"with_hidden_shapes", with_hidden_shapes},
+          {"with_hidden_result", with_hidden_result},
           {"ensure_shape", ensure_shape},
           {"new_collection", new_collection},
           {"without_shape_attrs", without_shape_attrs},
