@@ -21,6 +21,9 @@ os.environ.update(
     GRAPHSHARD_VERIFY_EACH="1",
 )
 
+# oneDNN's kernels, the default on some CPUs, give an empty convolution the shape of its image.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+
 import tensorflow as tf
 
 from .lower_trial import LowerTrial
@@ -33,6 +36,7 @@ COMMAND = Path(os.environ.get("GRAPHSHARD", Path(__file__).parents[2] / "build/r
 KINDS = {"shard": ShardTrial, "lower": LowerTrial, "reshard": ReshardTrial}
 # TensorFlow keeps every kernel that has run eagerly, so a worker does not live long.
 SEEDS_FOR_A_WORKER = 500
+SECONDS_FOR_A_STEP = 150  # Longer than a compile or a call may take.
 
 
 def work(options, seeds, symptoms, compiler, pipe):
@@ -52,7 +56,7 @@ def work(options, seeds, symptoms, compiler, pipe):
     makers = kind.makers(compiler.tables())
     for seed in seeds:
         trial = kind.generate(seed, makers)
-        crash = Verdict(FAULT, f"TensorFlow crashes on the output\n{trial}")
+        crash = Verdict(FAULT, f"TensorFlow crashes or hangs on the output\n{trial}")
         compiler.announce = lambda crash=crash: pipe.send((False, crash))
         verdict = trial.judge(compiler)
         if verdict.kind == FAULT and symptoms[symptom(verdict.message)] < options.shrink:
@@ -65,7 +69,7 @@ def work(options, seeds, symptoms, compiler, pipe):
 
 
 def verdicts(options, seeds, compiler):
-    """Each seed with its verdict. Some kernels crash on odd operands, so a child does the work."""
+    """Each seed with its verdict. Some kernels crash or hang, so a child does the work."""
     seeds, symptoms = collections.deque(seeds), collections.Counter()
     while seeds:
         receiver, sender = multiprocessing.Pipe(duplex=False)
@@ -77,9 +81,11 @@ def verdicts(options, seeds, compiler):
         worker.start()
         sender.close()
         for _ in batch:
-            is_final, verdict = False, Verdict("crashing TensorFlow unsharded")
+            is_final, verdict = False, Verdict("crashing or hanging TensorFlow unsharded")
             try:
                 while not is_final:
+                    if not receiver.poll(SECONDS_FOR_A_STEP):
+                        worker.kill()
                     is_final, verdict = receiver.recv()
             except EOFError:
                 worker.join()

@@ -39,7 +39,7 @@ class LowerTrial(Trial):
             long = [d for d, size in enumerate(x.shape) if is_fixed(size) and size[0] > 1]
             if long and rng.random() < share:
                 layouts[x] = rng.choice(long)
-        odds = {"tf1": 0.6, "infeed": 0.15, "grappler": 0.02}
+        odds = {"tf1": 0.6, "infeed": 0.15, "grappler": 0.4}
         quirks = tuple(quirk for quirk, odd in odds.items() if rng.random() < odd)
         cores = count * (2 if layouts else 1)
         devices = rng.choice([cores, cores, rng.randint(1, cores)])
@@ -93,7 +93,8 @@ class LowerTrial(Trial):
 
     def _uses_infeed(self):
         types = {x.dtype for x in self.inputs()}
-        return "infeed" in self.quirks and types and types <= INFEED_TYPES and not self.layouts
+        fits = types <= INFEED_TYPES and all(is_fixed(n) for x in self.inputs() for n in x.shape)
+        return "infeed" in self.quirks and types and fits and not self.layouts
 
     def original(self):
         with new_graph("tf1" in self.quirks) as graph:

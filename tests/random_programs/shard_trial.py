@@ -110,7 +110,7 @@ class ShardTrial(Trial):
         flags = random_flags(rng, program)
         axes = ["data" if rng.random() < (0.8 if flags else 0.3) else "a", "b", "c"][: len(sizes)]
         layouts = random_layouts(rng, program, axes, bool(flags))
-        odds = {"tf1": 0.6, "noted_shapes": 0.3, "grappler": 0.02, "no_defaults": 0.5}
+        odds = {"tf1": 0.6, "noted_shapes": 0.3, "grappler": 0.2, "no_defaults": 0.5}
         # A loop or a branch runs whole, so its streams move on whichever result a call fetches.
         if not draws(step for step in program.walk() if step not in program.steps):
             odds[rng.choice(["first_fetch", "last_fetch"])] = 0.2
@@ -173,7 +173,7 @@ class ShardTrial(Trial):
         return got
 
     def _initialized(self, graph):
-        session = open_session(graph)
+        session = open_session(graph, optimizes="grappler" in self.quirks)
         session.run([f"{w}/Assign" for w in self.variables()])
         return session
 

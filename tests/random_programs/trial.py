@@ -99,6 +99,13 @@ def import_graph(graph_def, names):
     return graph
 
 
+def can_be_imported(graph_def):
+    """TensorFlow builds some graphs whose stated shapes it then refuses."""
+    with contextlib.suppress(*REFUSALS):
+        return bool(import_graph(graph_def, []))
+    return False
+
+
 def open_session(graph, devices=1, optimizes=False):
     config = v1.ConfigProto(
         device_count={"CPU": devices},
@@ -189,6 +196,8 @@ class Trial:
         except (CompilerError, *REFUSALS) as error:
             if self.may_stop_with(str(error)):
                 return Verdict(STOPPED)
+            if not can_be_imported(graph_def):
+                return Verdict(INVALID, message_of(error))
             return Verdict(FAULT, message_of(error))
         if got is None:
             return Verdict(UNSPLIT)
