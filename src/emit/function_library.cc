@@ -129,11 +129,6 @@ Function& FunctionLibrary::first_argument(const std::vector<DataType>& types) {
   return condition;
 }
 
-void FunctionLibrary::use_best_kernels(Function& function) {
-  // One with a TensorArray would have to be inlined.
-  if (!placement_.contents_of(function).step_resources) with_best_kernels_.insert(&function);
-}
-
 Node* FunctionLibrary::call(Builder& builder, Function& function,
                             const std::vector<Value>& inputs) {
   // A call by name starts sooner, but all of its function must run on the one device. It cannot

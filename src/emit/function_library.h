@@ -30,7 +30,7 @@ class FunctionLibrary {
 
   // Has calls of it go through TensorFlow's own passes, which give a CPU oneDNN's kernels where
   // those are on. That slows the start.
-  void use_best_kernels(Function& function);
+  void use_best_kernels(const Function& function) { with_best_kernels_.insert(&function); }
   Node* call(Builder& builder, Function& function, const std::vector<Value>& inputs);
   // Puts a copied node that stands in no function on its device, or on that device's host.
   void place(Node& copy, int device) const;

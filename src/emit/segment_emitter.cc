@@ -36,12 +36,15 @@ void add_effects(Function& function, std::vector<Node*> effects) {
   for (Node* effect : effects) function.add_control_result(effect);
 }
 
-bool has_heavy_work(std::span<Node* const> nodes) {
-  const auto is_heavy = [](Function* region) { return has_heavy_work(region->body().nodes()); };
+// Where oneDNN is on, Grappler fuses a batch normalisation with a Relu into an op that has no other
+// kernel.
+bool needs_best_kernels(std::span<Node* const> nodes) {
+  const auto needs = [](Function* region) { return needs_best_kernels(region->body().nodes()); };
   return std::any_of(nodes.begin(), nodes.end(), [&](const Node* node) {
-    if (!has_regions(*node)) return node->has_attr(kHeavyAttr);
+    if (!has_regions(*node))
+      return node->has_attr(kHeavyAttr) || node->op().starts_with("FusedBatchNorm");
     const std::vector<Function*> regions = regions_of(*node);
-    return std::any_of(regions.begin(), regions.end(), is_heavy);
+    return std::any_of(regions.begin(), regions.end(), needs);
   });
 }
 
@@ -176,7 +179,7 @@ Function& SegmentEmitter::function_for(const Segment& segment, bool takes_handle
   Function*& function = takes_handles || segment.handles.empty() ? functions_[segment.form] : own;
   if (function == nullptr) {
     function = &library_.add("segment", [&](Function& f) { fill(f, segment, takes_handles); });
-    if (has_heavy_work(segment.nodes)) library_.use_best_kernels(*function);
+    if (needs_best_kernels(segment.nodes)) library_.use_best_kernels(*function);
   }
   return *function;
 }

@@ -99,7 +99,9 @@ class ReshardPlanner {
   bool rebalance() {
     for (const auto& [d, split] : now_.cuts()) {
       const Split target = to_.at(d);
-      if (split.axes != target.axes || split == target || !sizes_[d].is_static()) continue;
+      const bool has_known_bounds =
+          sizes_[d].is_static() && split.unit.is_static() && target.unit.is_static();
+      if (split.axes != target.axes || split == target || !has_known_bounds) continue;
       Layout next = now_;
       next.set(d, target);
       return add({Kind::kRebalance, next, split.axes, d});

@@ -269,7 +269,7 @@ def test_an_input_is_cut_by_no_size_of_a_later_one(agrees):
         return raw.Select(condition=mask, x=flat, y=-flat)
 
     mask, x = ([None], floats(27) > 0), ([3, None, 3], floats(3, 3, 3))
-    agrees(choose, "x=a,b", mesh="a=2,b=3", mask=mask, x=x)
+    agrees(choose, "x=a,b", mesh="a=2,b=2", mask=mask, x=x)
 
 
 def test_a_loop_cuts_a_value_from_outside_by_its_own_sizes(agrees):

@@ -5,12 +5,14 @@ import platform
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import tensorflow as tf
-from sharding import export, floats
+from sharding import export, export_v1, floats, v1
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is x86's here")
 
+IMAGES = [None, 32, 32, 64]
 RUN = """
 import sys
 import numpy as np
@@ -30,7 +32,26 @@ for batch in (4, 1):
 """
 
 
-def test_large_convolutions_use_onednn_even_beside_empty_shards(graphshard, tmp_path):
+@pytest.fixture
+def run_both(graphshard, tmp_path):
+    """Holds the sharded model against the original, and gives oneDNN's log of its last call."""
+
+    def run(model):
+        out = tmp_path / "out"
+        graphshard("shard", model, "-o", out, "--mesh", "data=3")
+        done = subprocess.run(
+            [sys.executable, "-c", RUN, model, out],
+            env=os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1", "ONEDNN_VERBOSE": "1"},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr[-2000:]
+        return done.stdout.split(f"running {out}")[-1]
+
+    return run
+
+
+def test_large_convolutions_use_onednn_even_beside_empty_shards(run_both, tmp_path):
     w = tf.Variable(floats(3, 3, 64, 96) / 24)
 
     def step(x):
@@ -39,14 +60,20 @@ def test_large_convolutions_use_onednn_even_beside_empty_shards(graphshard, tmp_
             y = tf.nn.avg_pool2d(tf.nn.conv2d(x, w, 1, "VALID"), 2, 2, "SAME")
         return y, tape.gradient(y, [x, w])
 
-    model = export(tmp_path / "model", step, {"x": tf.TensorSpec([None, 32, 32, 64])}, w)
-    out = tmp_path / "out"
-    graphshard("shard", model, "-o", out, "--mesh", "data=3")
-    done = subprocess.run(
-        [sys.executable, "-c", RUN, model, out],
-        env=os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1", "ONEDNN_VERBOSE": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-2000:]
-    assert ",convolution," in done.stdout.split(f"running {out}")[-1]
+    model = export(tmp_path / "model", step, {"x": tf.TensorSpec(IMAGES)}, w)
+    assert ",convolution," in run_both(model)
+
+
+@pytest.mark.parametrize("layers", [1, 700])
+def test_a_batch_normalisation_runs_fused_beside_a_tensor_array(run_both, tmp_path, layers):
+    def build():
+        x = v1.placeholder(tf.float32, IMAGES)
+        y = tf.scan(tf.add, tf.stack([x, x]))[-1]
+        for _ in range(layers):
+            y = tf.sin(y) * 0.9
+        scale, offset, mean, variance = np.abs(floats(4, 64))
+        y, _, _ = v1.nn.fused_batch_norm(y, scale, offset, mean, variance, is_training=False)
+        return {"x": x}, {"y": tf.nn.relu(y) + 1}
+
+    export_v1(tmp_path / "model", build)
+    assert ",batch_normalization," in run_both(tmp_path / "model")
