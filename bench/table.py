@@ -31,7 +31,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.0f} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
-def speed_up(what: str, ours: float, theirs: float, peer: str, target: int = 0) -> Row:
+def speed_up(what: str, ours: float, theirs: float, peer: str, target: float = 0) -> Row:
     return Row(
         what,
         f"{theirs / ours:.1f}x as fast",

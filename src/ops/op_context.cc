@@ -225,7 +225,11 @@ void OpContext::bind_stretched(int operand, const Axes& axes) {
 
 void OpContext::shape_operand(int operand, const Axes& axes, bool is_hint) {
   ShapeOperand shape{operand, {}, is_hint};
-  for (const Axis& axis : axes) shape.elements.push_back({axis.factor, axis.size, axis.minor});
+  for (const Axis& axis : axes) {
+    // A size that is fed with an unknown rank cannot be made a shard's.
+    if (!is_hint && !facts(operand).has_static_shape()) keep_whole(axis);
+    shape.elements.push_back({axis.factor, axis.size, axis.minor});
+  }
   rule_.shape_operands.push_back(std::move(shape));
 }
 

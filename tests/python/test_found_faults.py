@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from op_batch import open_session
-from sharding import assert_same, floats, layouts, shard, v1
+from sharding import assert_same, floats, layouts, new_graph, shard, v1
 from tensorflow.python.framework import meta_graph
 
 raw = tf.raw_ops
@@ -302,10 +302,14 @@ def test_a_loop_with_large_products_writes_only_after_its_last_read(agrees):
                 rows = tf.cast(tf.matmul(total, tf.ones([512, 512])) * 0, tf.int32)
                 return i + 1, total + tf.gather(count, rows)
 
-        v1.disable_control_flow_v2()
-        try:
-            return tf.while_loop(lambda i, _: i < 6, body, [0, x * 0], parallel_iterations=1)[1]
-        finally:
-            v1.enable_control_flow_v2()
+        return tf.while_loop(lambda i, _: i < 6, body, [0, x * 0], parallel_iterations=1)[1]
 
-    agrees(count_and_read, "x=a", x=floats(300, 512))
+    with new_graph(v2_flow=False):
+        agrees(count_and_read, "x=a", x=floats(300, 512))
+
+
+def test_a_size_may_be_fed_with_an_unknown_rank(agrees):
+    def spread(ids, size):
+        return tf.one_hot(ids, size), tf.math.unsorted_segment_sum(ids, ids, size)
+
+    agrees(spread, "ids=a", ids=np.int32([3, 0, 1, 3]), size=(None, np.int32(5)))
