@@ -24,13 +24,15 @@ struct Variable {
   std::vector<std::string> names = {};
   // Its handle goes where it cannot be followed, so it stays whole on the first device.
   bool is_opaque = false;
-  // Different results of an entry use it in no order, and one writes it. A call for both races.
-  bool may_race = false;
+  // In a local program for several devices: a signature writes their shards or copies.
+  bool is_updated = false;
 };
 
 struct Entry {
   std::string key;
   Function* function;
+  // False for the saver's entries and the initialiser.
+  bool is_signature = true;
 };
 
 struct Program {
@@ -47,20 +49,14 @@ inline constexpr std::string_view kFedShapeAttr = "_fed_shape";
 // On an Identity that stands for a tensor which the user named.
 inline constexpr std::string_view kMarkAttr = "_mark";
 
-// On an entry's control result: a bit for each of its results that brings this side effect about.
-// Without it, all do.
-inline constexpr std::string_view kNeededByAttr = "_needed_by";
+// On a write or an op that may fail: how often, on the longest path of the model that leads to it,
+// such an op follows a write. It keeps their order once the control edges are gone. Without it, 0.
+inline constexpr std::string_view kEpochAttr = "_epoch";
 
 // The number of the variable that a node names, or -1.
 inline int variable_number(const Node& node) {
   const AttrValue number = node.attr(kVariableAttr);
   return number.present() ? static_cast<int>(number.integer()) : -1;
-}
-
-inline uint64_t result_bit(size_t result) { return uint64_t{1} << std::min<size_t>(result, 63); }
-inline uint64_t results_needing(const Node& control_result) {
-  if (!control_result.has_attr(kNeededByAttr)) return ~uint64_t{0};
-  return static_cast<uint64_t>(control_result.attr(kNeededByAttr).integer());
 }
 
 void register_loop_op(Module& module);

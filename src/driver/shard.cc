@@ -41,7 +41,8 @@ void extract_entries(Program& program, std::span<const EntryPoint> entries) {
     for (const EntryPoint::Input& input : entry.inputs) feeds.push_back(input.feed);
     for (const EntryPoint::Output& output : entry.outputs) fetches.push_back(output.fetch);
     program.entries.push_back(
-        {entry.key, extract_entry(*program.module, entry_name(entry.key), feeds, fetches)});
+        {entry.key, extract_entry(*program.module, entry_name(entry.key), feeds, fetches),
+         entry.is_signature});
   }
 }
 
@@ -244,19 +245,6 @@ class ShardPipeline {
     }
     for (std::string& note : user_layouts_.in_graph().notes())
       summary_.notes.push_back(std::move(note));
-    note_races();
-  }
-
-  void note_races() {
-    const auto may_race = [](const Variable& variable) { return variable.may_race; };
-    const std::vector<Variable>& all = program_.variables;
-    const auto first = std::find_if(all.begin(), all.end(), may_race);
-    if (first == all.end()) return;
-    const auto others = std::count_if(first + 1, all.end(), may_race);
-    summary_.notes.push_back(fmt::format(
-        "different outputs write and use the variable '{}'{} in no fixed order: fetch them in "
-        "separate calls, or the devices may disagree on its value",
-        first->name, others == 0 ? "" : fmt::format(", and {} more,", others)));
   }
 
   void report(const ModelSource& source) {

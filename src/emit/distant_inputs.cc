@@ -4,7 +4,7 @@
 namespace graphshard {
 
 // Devices that hold the same shards share one call.
-void RegionEmitter::emit_at_source(const Segment& segment) {
+std::vector<Node*> RegionEmitter::emit_at_source(const Segment& segment) {
   Function& function = emitter_.segments_.function_for(segment, false);
   // An operand is a tensor, or else the number of a shard.
   using Operands = std::vector<std::pair<Value, int>>;
@@ -29,7 +29,7 @@ void RegionEmitter::emit_at_source(const Segment& segment) {
     }
     by_device.push_back(call);
   }
-  define_results(segment, std::move(by_device));
+  return define_results(segment, std::move(by_device));
 }
 
 // TensorFlow sends a tensor once for each device that reads it. Through a relay, it crosses to

@@ -7,13 +7,17 @@
 namespace graphshard {
 
 Emitter::Emitter(LocalProgram& program, const Target& target, Module& output)
-    : target_(target), library_(output, target), segments_(program, target, library_) {
+    : program_(program),
+      target_(target),
+      library_(output, target),
+      segments_(program, target, library_) {
   if (target.has_gpus) mark_host_work(*program.module);
 }
 
 EmittedEntry Emitter::emit_entry(const Entry& entry, const std::vector<Value>& inputs,
                                  bool may_enclose) {
   Function& function = *entry.function;
+  needs_intact_variables_ = needs_intact_variables(function, program_);
   std::vector<Step> steps = steps_of(function);
   std::optional<Enclosure> enclosure;
   if (may_enclose && is_worth_enclosing(function, steps, target_))
@@ -26,12 +30,12 @@ EmittedEntry Emitter::emit_entry(const Entry& entry, const std::vector<Value>& i
   std::vector<PerDevice> args;
   for (const Value input : enclosure ? enclosure->args() : inputs)
     args.emplace_back(target_.num_devices(), input);
-  region.emit(std::move(steps), args);
+  region.emit(std::move(steps), args, /*ticket=*/{});
 
   EmittedEntry emitted{{}, {}, std::exchange(exchanges_, {})};
   for (size_t i = 0; i < function.results().size(); ++i) {
     emitted.results.push_back(region.result(i)[0]);
-    emitted.effects.push_back(region.effects_for(result_bit(i)));
+    emitted.effects.push_back(region.effects_for(i));
   }
   if (enclosure) enclosure->close(emitted);
   return emitted;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "emit/exchanges.h"
+#include "emit/lock_functions.h"
 #include "emit/segment_emitter.h"
 
 namespace graphshard {
@@ -38,12 +39,15 @@ class Emitter {
  private:
   friend class RegionEmitter;
 
+  const LocalProgram& program_;
   const Target& target_;
   FunctionLibrary library_;
   SegmentEmitter segments_;
+  LockFunctions lock_functions_{library_};
   absl::flat_hash_map<std::string, Node*> shared_nodes_;
   std::vector<EmittedExchange> exchanges_;
   int num_collectives_ = 0;
+  bool needs_intact_variables_ = false;  // Of the entry that is being emitted.
 };
 
 }  // namespace graphshard

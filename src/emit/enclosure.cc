@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "analysis/result_sets.h"
+
 namespace graphshard {
 namespace {
 
@@ -38,11 +40,13 @@ bool is_worth_enclosing(Function& entry, const std::vector<Step>& steps, const T
     return end->attr("T").type() == DataType::kResource;
   };
   // What runs once may keep state that entries share.
-  const auto is_joint = [](const Step& step) { return step.kind == Step::Kind::kJoint; };
+  const auto is_joint = [](const Step& step) {
+    return step.kind == Step::Kind::kJoint && !step.nodes[0]->has_attr(kBookkeepingAttr);
+  };
   const auto has = [](const auto& items, const auto& test) {
     return std::any_of(items.begin(), items.end(), test);
   };
-  return !steps.empty() && !has(steps, is_joint) && !has_optional_effects(entry) &&
+  return !steps.empty() && !has(steps, is_joint) && !has_separate_results(entry) &&
          !has(entry.args(), is_handle) && !has(entry.results(), is_handle);
 }
 
@@ -73,7 +77,9 @@ void Enclosure::mark_starts() {
   DeviceJoints starts(body(), "start");
   const auto is_arg = [](Value input) { return is_function_arg(*input.node); };
   for (Node* node : body().nodes()) {
-    if (!node->device().empty() && node->controls().empty() &&
+    const auto is_elsewhere = [&](const Node* other) { return other->device() != node->device(); };
+    if (!node->device().empty() &&
+        std::all_of(node->controls().begin(), node->controls().end(), is_elsewhere) &&
         std::all_of(node->inputs().begin(), node->inputs().end(), is_arg))
       node->add_control(starts.on(node->device()));
   }

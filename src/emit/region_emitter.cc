@@ -27,9 +27,11 @@ RegionEmitter::RegionEmitter(Emitter& emitter, Function& region, Graph& into, st
       scope_(std::move(scope)),
       builder_(into, scope_, target_.host),
       indices_(indices),
-      role_(role) {}
+      role_(role),
+      needs_(region) {}
 
-void RegionEmitter::emit(std::vector<Step> steps, const std::vector<PerDevice>& args) {
+void RegionEmitter::emit(std::vector<Step> steps, const std::vector<PerDevice>& args,
+                         Value ticket) {
   for (size_t i = 0; i < args.size(); ++i) values_[region_.args()[i]->output()] = args[i];
   if (!target_.is_one_site()) slice_at_source(steps, role_ == Role::kEntry);
   SegmentReader reader(region_.body(), emitter_.segments_.forms());
@@ -37,7 +39,7 @@ void RegionEmitter::emit(std::vector<Step> steps, const std::vector<PerDevice>& 
   if (role_ == Role::kEnclosedEntry)
     steps = cut_into_repeats(std::move(steps), reader, target_.num_devices());
   // Collective ops run in one order, which would tie together what some runs must skip.
-  if (target_.uses_collectives && role_ != Role::kBranch && !has_optional_effects(region_))
+  if (target_.uses_collectives && role_ != Role::kBranch && !has_separate_results(region_))
     collectives_.emplace(emitter_.num_collectives_, target_.num_devices());
   std::vector<Segment> segments;
   for (const Step& step : steps) {
@@ -48,31 +50,41 @@ void RegionEmitter::emit(std::vector<Step> steps, const std::vector<PerDevice>& 
     num_values += segment.outputs.size() + segment.handles.size();
   values_.reserve(num_values);
   const std::vector<bool> takes_handles = emit_handles(segments);
-  size_t segment = 0;
-  for (const Step& step : steps) {
-    Node& first = *step.nodes[0];
-    if (step.kind == Step::Kind::kSegment) {
-      emit_segment(segments[segment], takes_handles[segment]);
+  std::optional<StateLock> lock;
+  if (!ticket) {
+    lock.emplace(region_, needs_, steps, emitter_.program_);
+    lock->open(emitter_.lock_functions_, builder_, emitter_.needs_intact_variables_);
+  }
+  for (size_t s = 0, segment = 0; s < steps.size(); ++s) {
+    if (steps[s].kind == Step::Kind::kSegment) {
+      const std::vector<Node*> calls = emit_segment(segments[segment], takes_handles[segment]);
+      if (lock) lock->note_emitted(s, calls, calls);
       ++segment;
-    } else if (step.kind == Step::Kind::kExchange) {
-      emit_exchanges_of(step);
-    } else if (first.is(kLoopOp)) {
-      emit_loop(first);
-      if (collectives_) collectives_->put_in_order(effects_of(first)[0]);
+    } else if (steps[s].kind == Step::Kind::kExchange) {
+      emit_exchanges_of(steps[s]);
     } else {
-      first.is("Case") ? emit_choice(first) : emit_once(first);
+      Node& node = *steps[s].nodes[0];
+      std::vector<Node*> starts = {emit_joint(node, lock ? lock->ticket_of(s) : ticket)};
+      // A node that entries share must not wait for one of them.
+      if (node.has_attr(kSharedAttr)) starts.clear();
+      if (lock) lock->note_emitted(s, starts, effects_of(node));
     }
   }
+  if (lock) releases_ = lock->close(emitter_.lock_functions_, builder_);
 }
 
-std::vector<Node*> RegionEmitter::effects_for(uint64_t results) const {
+std::vector<Node*> RegionEmitter::effects_for(std::optional<size_t> result) {
+  ResultSets& sets = needs_.sets();
   std::vector<Node*> all;
   std::vector<bool> is_listed(effects_.size());
   for (const Node* effect : region_.control_results()) {
     const size_t number = effect_numbers_.at(effect->controls()[0]);
-    if ((results_needing(*effect) & results) == 0 || is_listed[number]) continue;
+    if ((result && !sets.contains(needs_.of(*effect), *result)) || is_listed[number]) continue;
     is_listed[number] = true;
     all.insert(all.end(), effects_[number].begin(), effects_[number].end());
+  }
+  for (const StateLock::Release& release : releases_) {
+    if (!result || sets.contains(release.needed_by, *result)) all.push_back(release.node);
   }
   return all;
 }
@@ -115,9 +127,14 @@ void RegionEmitter::define_effects(std::span<Node* const> nodes, std::vector<Nod
 }
 
 void RegionEmitter::wait_for(std::span<Node* const> earlier, Node* user) const {
+  absl::flat_hash_set<size_t> seen;
+  std::vector<Node*> all;
   for (const Node* node : earlier) {
-    for (Node* effect : effects_of(*node)) user->add_control(effect);
+    const std::vector<Node*>& effects = effects_of(*node);
+    if (seen.insert(effect_numbers_.at(node)).second)
+      all.insert(all.end(), effects.begin(), effects.end());
   }
+  wait_for_devices(*user, all);
 }
 
 // Returns which segments take their handles as arguments: those whose function must suit several
@@ -147,7 +164,7 @@ std::vector<bool> RegionEmitter::emit_handles(const std::vector<Segment>& segmen
   return takes_handles;
 }
 
-void RegionEmitter::emit_segment(const Segment& segment, bool takes_handles) {
+std::vector<Node*> RegionEmitter::emit_segment(const Segment& segment, bool takes_handles) {
   if (!target_.is_one_site() && segment.nodes[0]->has_attr(kAtSourceAttr))
     return emit_at_source(segment);
   Function& function = emitter_.segments_.function_for(segment, takes_handles);
@@ -174,13 +191,14 @@ void RegionEmitter::emit_segment(const Segment& segment, bool takes_handles) {
     for (size_t device = 0; device < calls.size(); ++device)
       calls[device]->add_control(effects[device % effects.size()]);
   }
-  define_results(segment, std::move(calls));
+  return define_results(segment, std::move(calls));
 }
 
-void RegionEmitter::define_results(const Segment& segment, std::vector<Node*> calls) {
+std::vector<Node*> RegionEmitter::define_results(const Segment& segment, std::vector<Node*> calls) {
   for (int i = 0; i < std::ssize(segment.outputs); ++i)
     values_[segment.outputs[i]] = outputs_of(calls, i);
-  define_effects(segment.effects, std::move(calls));
+  define_effects(segment.effects, calls);
+  return calls;
 }
 
 void RegionEmitter::emit_exchanges_of(const Step& step) {
@@ -208,7 +226,26 @@ void RegionEmitter::emit_exchange(std::span<Node* const> nodes, Collectives* col
   emitter_.exchanges_.push_back(std::move(record));
 }
 
-void RegionEmitter::emit_once(Node& node) {
+Node* RegionEmitter::emit_joint(Node& node, Value ticket) {
+  if (node.is("Case")) return emit_choice(node, ticket);
+  if (!node.is(kLoopOp))
+    return node.has_attr(kOpensWritesAttr) && ticket ? emit_write_barrier(node, ticket)
+                                                     : emit_once(node);
+  Node* loop = emit_loop(node, ticket);
+  if (collectives_) collectives_->put_in_order(loop);
+  return loop;
+}
+
+Node* RegionEmitter::emit_write_barrier(Node& barrier, Value ticket) {
+  LockFunctions& functions = emitter_.lock_functions_;
+  Node* made = barrier.attr(kOpensWritesAttr).boolean() ? functions.begin_writes(builder_, ticket)
+                                                        : functions.end_writes(builder_, ticket);
+  wait_for(barrier.controls(), made);
+  define_effects(std::array{&barrier}, {made});
+  return made;
+}
+
+Node* RegionEmitter::emit_once(Node& node) {
   std::vector<Value> inputs;
   std::string key(node.attr(kSharedAttr).string());
   for (const Value input : node.inputs()) {
@@ -227,6 +264,7 @@ void RegionEmitter::emit_once(Node& node) {
   for (const Value output : node.outputs())
     values_[output].assign(target_.num_devices(), made->output(output.index));
   define_effects(std::array{&node}, {made});
+  return made;
 }
 
 }  // namespace graphshard

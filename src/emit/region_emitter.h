@@ -5,6 +5,7 @@
 #include "emit/collectives.h"
 #include "emit/emitter.h"
 #include "emit/schedule.h"
+#include "emit/state_lock.h"
 
 namespace graphshard {
 
@@ -22,14 +23,15 @@ class RegionEmitter {
   RegionEmitter(Emitter& emitter, Function& region, Graph& into, std::string scope,
                 ShardIndices& indices, Role role);
 
-  void emit(std::vector<Step> steps, const std::vector<PerDevice>& args);
+  // With a `ticket`, the caller holds the model's mutex. Else the region takes it where it must.
+  void emit(std::vector<Step> steps, const std::vector<PerDevice>& args, Value ticket);
   PerDevice result(size_t index) { return values_of(region_.results()[index]->input(0)); }
   // The emitted nodes that stand for one of the region's.
   const std::vector<Node*>& effects_of(const Node& node) const {
     return effects_[effect_numbers_.at(&node)];
   }
-  // Those of the effects that any of these results bring about.
-  std::vector<Node*> effects_for(uint64_t results = ~uint64_t{0}) const;
+  // The effects that a result brings about; without one, all of them.
+  std::vector<Node*> effects_for(std::optional<size_t> result = {});
 
  private:
   Builder on(int device) const { return builder_.on(target_.devices[device]); }
@@ -40,18 +42,21 @@ class RegionEmitter {
   void wait_for(std::span<Node* const> earlier, Node* user) const;
 
   std::vector<bool> emit_handles(const std::vector<Segment>& segments);
-  void emit_segment(const Segment& segment, bool takes_handles);
-  // `calls` has each device's.
-  void define_results(const Segment& segment, std::vector<Node*> calls);
+  // These return each device's call.
+  std::vector<Node*> emit_segment(const Segment& segment, bool takes_handles);
+  std::vector<Node*> define_results(const Segment& segment, std::vector<Node*> calls);
   void emit_exchanges_of(const Step& step);
   void emit_exchange(std::span<Node* const> nodes, Collectives* collectives);
-  void emit_once(Node& node);
+  // These return the node that all their work comes after.
+  Node* emit_joint(Node& node, Value ticket);
+  Node* emit_write_barrier(Node& barrier, Value ticket);
+  Node* emit_once(Node& node);
   // In distant_inputs.cc.
-  void emit_at_source(const Segment& segment);
+  std::vector<Node*> emit_at_source(const Segment& segment);
   void deliver(PerDevice& values);
   // In spanning_regions.cc.
-  void emit_loop(Node& loop);
-  void emit_choice(Node& choice);
+  Node* emit_loop(Node& loop, Value ticket);
+  Node* emit_choice(Node& choice, Value ticket);
   void gate_new_nodes(size_t first_id, Node* gate);
 
   Emitter& emitter_;
@@ -61,6 +66,8 @@ class RegionEmitter {
   Builder builder_;
   ShardIndices& indices_;
   Role role_;
+  ResultNeeds needs_;
+  std::vector<StateLock::Release> releases_;
   absl::flat_hash_map<Value, PerDevice> values_;
   std::vector<std::vector<Node*>> effects_;
   absl::flat_hash_map<const Node*, size_t> effect_numbers_;

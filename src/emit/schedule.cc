@@ -4,6 +4,7 @@
 #include <map>
 #include <tuple>
 
+#include "analysis/result_sets.h"
 #include "emit/pacing.h"
 
 namespace graphshard {
@@ -31,7 +32,6 @@ class Scheduler {
       place_early();
     }
     delay_independent_work();
-    note_who_needs_what();
     return steps();
   }
 
@@ -45,7 +45,6 @@ class Scheduler {
     uint32_t end_of_sources;
     Kind kind;
     int round;
-    uint64_t needed_by = 0;
   };
 
   void add(Node& node) {
@@ -102,34 +101,22 @@ class Scheduler {
     }
   }
 
-  // Where results differ in the side effects that they bring, asking for one must not bring
-  // another's. So nodes share a step only if the same results need them.
-  void note_who_needs_what() {
-    if (!has_optional_effects(function_)) return;
-    const auto note = [&](const Node& node, uint64_t results) {
-      if (places_[node.id()] != kNowhere) slots_[places_[node.id()]].needed_by |= results;
-    };
-    for (const Node* effect : function_.control_results())
-      note(*effect->controls()[0], results_needing(*effect));
-    for (size_t i = 0; i < function_.results().size(); ++i)
-      note(*function_.results()[i]->input(0).node, result_bit(i));
-    for (auto own = slots_.rbegin(); own != slots_.rend(); ++own) {
-      for (const uint32_t source : sources_of(*own)) slots_[source].needed_by |= own->needed_by;
-    }
-  }
-
+  // Asking for one result must not bring another's side effects. So nodes share a step only if
+  // the same results need them, and the steps that more results need come first.
   std::vector<Step> steps() {
-    // Of two sets of results, the one that holds the other has the smaller complement.
-    using Key = std::tuple<int, Kind, uint64_t, size_t, std::string_view, uint32_t>;
+    ResultNeeds needs(function_);
+    using Key = std::tuple<int, Kind, int, ResultSets::Set, size_t, std::string_view, uint32_t>;
     std::map<Key, std::vector<Node*>> groups;
     auto group = groups.end();
     for (size_t i = 0; i < slots_.size(); ++i) {
       const Slot& own = slots_[i];
       const bool exchanges = own.kind == Kind::kExchange;
       const bool is_joint = own.kind == Kind::kJoint;
+      const ResultSets::Set needed_by = is_joint ? ResultSets::kAll : needs.of(*own.node);
       const Key key{own.round,
                     own.kind,
-                    is_joint ? 0 : ~own.needed_by,
+                    -needs.sets().size(needed_by),
+                    needed_by,
                     is_joint ? i : 0,
                     exchanges ? own.node->op() : "",
                     exchanges ? axes_of(*own.node).key() : 0};
@@ -162,12 +149,6 @@ bool spans_devices(const Node& owner) {
     return has_regions(owner) && input.type() == DataType::kResource &&
            input.node->has_attr(kOnceAttr);
   });
-}
-
-bool has_optional_effects(Function& function) {
-  const std::vector<Node*> effects = function.control_results();
-  return std::any_of(effects.begin(), effects.end(),
-                     [](const Node* effect) { return effect->has_attr(kNeededByAttr); });
 }
 
 bool is_remade(const Node& node) {

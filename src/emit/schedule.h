@@ -10,9 +10,6 @@ namespace graphshard {
 // Whether a loop or a choice has something in it that the devices must do together.
 bool spans_devices(const Node& owner);
 
-// Whether some of its side effects come with only some of its results.
-bool has_optional_effects(Function& function);
-
 // Nodes that are made anew wherever they are needed, rather than passed around.
 bool is_remade(const Node& node);
 

@@ -12,7 +12,7 @@ bool is_shared_by_all(const PerDevice& values) {
 
 }  // namespace
 
-void RegionEmitter::emit_loop(Node& loop) {
+Node* RegionEmitter::emit_loop(Node& loop, Value ticket) {
   Function& body = *emitter_.library_.output().add_function("graphshard_loop_body");
   std::vector<Value> operands;
   std::vector<PerDevice> args;
@@ -38,15 +38,19 @@ void RegionEmitter::emit_loop(Node& loop) {
   }
   first_operand.push_back(operands.size());
 
+  if (ticket) operands.push_back(ticket);
+  const Value inner_ticket = ticket ? body.add_arg("ticket", ticket.type())->output() : Value();
+
   ShardIndices indices;
   Function& region = *regions_of(loop)[0];
   RegionEmitter inner(emitter_, region, body.body(), "body", indices, Role::kLoopBody);
-  inner.emit(steps_of(region), args);
+  inner.emit(steps_of(region), args, inner_ticket);
   for (int i = 0; i < loop.num_inputs(); ++i) {
     const PerDevice next = i < loop.num_outputs() ? inner.result(i) : args[i];
     for (size_t k = 0; k < first_operand[i + 1] - first_operand[i]; ++k)
       body.add_result("next", next[k]);
   }
+  if (ticket) body.add_result("next", inner_ticket);
   for (Node* effect : inner.effects_for()) body.add_control_result(effect);
   note_statefulness(body);
 
@@ -65,6 +69,7 @@ void RegionEmitter::emit_loop(Node& loop) {
     values.resize(target_.num_devices(), Value(values[0]));
   }
   define_effects(std::array{&loop}, {made});
+  return made;
 }
 
 // A node with a dead control input is dead, so the tensors themselves need no Switch.
@@ -86,7 +91,7 @@ void RegionEmitter::gate_new_nodes(size_t first_id, Node* gate) {
   }
 }
 
-void RegionEmitter::emit_choice(Node& choice) {
+Node* RegionEmitter::emit_choice(Node& choice, Value ticket) {
   const std::vector<Function*> branches = regions_of(choice);
   std::vector<PerDevice> args;
   for (const Value input : choice.inputs().subspan(1)) args.push_back(values_of(input));
@@ -103,7 +108,7 @@ void RegionEmitter::emit_choice(Node& choice) {
     const size_t first_id = builder_.graph().id_limit();
     RegionEmitter inner(emitter_, *branches[k], builder_.graph(),
                         fmt::format("{}/branch{}", scope_, k), indices_, Role::kBranch);
-    inner.emit(steps_of(*branches[k]), args);
+    inner.emit(steps_of(*branches[k]), args, ticket);
     for (int r = 0; r < choice.num_outputs(); ++r) {
       const PerDevice values = inner.result(r);
       const bool stays_put = values[0].type() == DataType::kResource;
@@ -123,6 +128,7 @@ void RegionEmitter::emit_choice(Node& choice) {
     }
   }
   define_effects(std::array{&choice}, {builder_.node("Identity", {builder_.op("Merge", ends)})});
+  return pick;
 }
 
 }  // namespace graphshard

@@ -52,7 +52,7 @@ class RegionBuilder {
       : module_(entry.module()), cost_(entry.body().nodes()), mentions_(mentions) {}
 
   void run(Function& entry) {
-    modernize(entry);
+    modernize(entry, /*is_entry=*/true);
     build(entry, 0);
   }
 
@@ -61,13 +61,13 @@ class RegionBuilder {
     if (mentions_ != nullptr) mentions_->add(nodes);
   }
 
-  void modernize(Function& function) {
+  void modernize(Function& function, bool is_entry = false) {
     if (!modernized_.insert(&function).second) return;
     Graph& body = function.body();
     verify_nodes(body);
     const size_t made_before = body.id_limit();
     convert_reference_variables(body);
-    functionalize(body);
+    is_entry ? functionalize_entry(function) : functionalize(body);
     if (body.id_limit() != made_before) note_copies(body.nodes());
   }
 

@@ -1,11 +1,11 @@
 #include "passes/effect_order.h"
 
 #include <algorithm>
-#include <bit>
 #include <queue>
 #include <tuple>
 
 #include "ops/description.h"
+#include "ops/failures.h"
 
 namespace graphshard {
 namespace {
@@ -30,30 +30,33 @@ bool has_seeded_draw(const Node& node) {
   return node.is_stateful() && draws(declared_effect(node)) && is_seeded(node);
 }
 
-constexpr uint64_t kAllResults = ~uint64_t{0};
+using Results = ResultSets::Set;
 
 // The accesses to one variable, by the results that allow them. An access waits only for those
 // that all its own results allow, which include all that the model makes it wait for.
 class History {
  public:
-  void wait_for_writes(Node& node, uint64_t results) const {
+  explicit History(const ResultSets& sets) : sets_(&sets) {}
+
+  void wait_for_writes(Node& node, Results results) const {
     for (const Group& earlier : groups_) {
-      if ((results & ~earlier.results) == 0 && earlier.write != nullptr)
+      if (sets_->includes(earlier.results, results) && earlier.write != nullptr)
         node.add_control(earlier.write);
     }
   }
 
-  void read(Node& node, uint64_t results) {
+  void read(Node& node, Results results) {
     wait_for_writes(node, results);
     group(results).reads.push_back(&node);
     group(results).last_access = ++time_;
   }
 
-  void write(Node& node, uint64_t results) {
+  void write(Node& node, Results results) {
     Group& own = group(results);
     for (Group& earlier : groups_) {
       earlier.plain_read = nullptr;
-      if ((results & ~earlier.results) != 0 || earlier.last_access < own.last_write) continue;
+      if (!sets_->includes(earlier.results, results) || earlier.last_access < own.last_write)
+        continue;
       if (earlier.write != nullptr && earlier.reads.empty()) node.add_control(earlier.write);
       for (Node* read : earlier.reads) node.add_control(read);
     }
@@ -61,20 +64,13 @@ class History {
     own = {results, &node, {}, nullptr, time_, time_};
   }
 
-  // Whether an access would not wait for an earlier one, and either of them writes.
-  bool races(uint64_t results, bool writes) const {
-    return std::any_of(groups_.begin(), groups_.end(), [&](const Group& earlier) {
-      return (results & ~earlier.results) != 0 && (writes || earlier.write != nullptr);
-    });
-  }
-
   // A ReadVariableOp that no write has followed.
-  Node*& plain_read(uint64_t results) { return group(results).plain_read; }
+  Node*& plain_read(Results results) { return group(results).plain_read; }
 
  private:
   // Its last write, and what has come since.
   struct Group {
-    uint64_t results;
+    Results results;
     Node* write = nullptr;
     absl::InlinedVector<Node*, 2> reads = {};
     Node* plain_read = nullptr;
@@ -82,13 +78,14 @@ class History {
     size_t last_access = 0;
   };
 
-  Group& group(uint64_t results) {
+  Group& group(Results results) {
     for (Group& known : groups_) {
       if (known.results == results) return known;
     }
     return groups_.emplace_back(Group{results});
   }
 
+  const ResultSets* sets_;
   absl::InlinedVector<Group, 1> groups_;
   size_t time_ = 0;
 };
@@ -116,37 +113,72 @@ bool EffectOrder::has_effect(const Node& node) const {
                      [&](Function* f) { return has_effects_.at(f); });
 }
 
+ResultSets& EffectOrder::sets_of(Function& region) {
+  std::unique_ptr<ResultSets>& sets = sets_[&region];
+  if (!sets) sets = std::make_unique<ResultSets>(region.results().size());
+  return *sets;
+}
+
 void EffectOrder::note_needs(Function& entry, const std::vector<Node*>& order) {
   if (entry.results().size() < 2) return;
-  std::vector<uint64_t> needs(entry.body().id_limit());
-  uint64_t all = 0;
+  ResultSets& sets = sets_of(entry);
+  std::vector<Results> needs(entry.body().id_limit());
   for (size_t i = 0; i < entry.results().size(); ++i)
-    all |= needs[entry.results()[i]->id()] = result_bit(i);
-  for (auto at = order.rbegin(); at != order.rend(); ++at) {
-    const uint64_t own = needs[(*at)->id()];
-    for (const Value input : (*at)->inputs()) needs[input.node->id()] |= own;
-    for (const Node* control : (*at)->controls()) needs[control->id()] |= own;
-  }
-  std::vector<uint64_t> allowed(needs.size(), all);
+    needs[entry.results()[i]->id()] = sets.only(i);
+  spread_needs(order, sets, needs);
+  bool are_separate = false;
+  std::vector<Results> allowed(needs.size(), ResultSets::kAll);
   for (Node* node : order) {
-    uint64_t& own = allowed[node->id()];
-    for (const Value input : node->inputs()) own &= allowed[input.node->id()];
-    for (const Node* control : node->controls()) own &= allowed[control->id()];
+    Results& own = allowed[node->id()];
+    for (const Value input : node->inputs()) own = sets.intersect(own, allowed[input.node->id()]);
+    for (const Node* control : node->controls()) own = sets.intersect(own, allowed[control->id()]);
     const bool has_place = is_ordered(*node);
     const bool acts = has_place && has_effect(*node);
     const bool only_draws = !acts && has_seeded_draw(*node);
     if (only_draws) seeded_draws_[&entry].push_back(node);
     if (acts || only_draws) own = needs[node->id()];
-    if (own != all && (only_draws || has_place)) allowed_by_[node] = own;
+    if (own != ResultSets::kAll && (only_draws || has_place)) allowed_by_[node] = own;
+    // An input that a fetch does not need may be left out of the call.
+    const bool is_needed_input = is_function_arg(*node) && needs[node->id()] != ResultSets::kNone;
+    are_separate |= (is_needed_input ? needs[node->id()] : own) != ResultSets::kAll;
+  }
+  if (are_separate) entry.set_attr(kSeparateResultsAttr, attr::boolean(true));
+}
+
+Results EffectOrder::results_allowing(const Node& node) const {
+  const auto found = allowed_by_.find(&node);
+  return found == allowed_by_.end() ? ResultSets::kAll : found->second;
+}
+
+void EffectOrder::note_epochs(const std::vector<Node*>& order) {
+  const auto writes = [&](const Node& node) {
+    if (!has_regions(node))
+      return node.is_stateful() && declared_effect(node) == Effect::kWritesVariables;
+    const std::vector<Function*> regions = regions_of(node);
+    return std::any_of(regions.begin(), regions.end(),
+                       [&](const Function* region) { return writing_regions_.contains(region); });
+  };
+  if (order.empty()) return;
+  // Twice the epoch, and one more from its first write on.
+  std::vector<uint32_t> times(order[0]->graph().id_limit());
+  for (Node* node : order) {
+    uint32_t& time = times[node->id()];
+    for (const Value input : node->inputs()) time = std::max(time, times[input.node->id()]);
+    for (const Node* control : node->controls()) time = std::max(time, times[control->id()]);
+    const bool is_write = writes(*node);
+    const bool may_fail = time > 0 && (!is_write || has_regions(*node)) &&
+                          !is_function_result(*node) && failure_of(*node) == Failure::kByValues;
+    if (may_fail) time += time % 2;
+    if ((may_fail || is_write) && time >= 2) node->set_attr(kEpochAttr, attr::integer(time / 2));
+    if (!is_write) continue;
+    time |= 1U;
+    writing_regions_.insert(node->graph().function());
   }
 }
 
-uint64_t EffectOrder::results_allowing(const Node& node) const {
-  const auto found = allowed_by_.find(&node);
-  return found == allowed_by_.end() ? kAllResults : found->second;
-}
-
 void EffectOrder::note_and_unlink(Function& region, const std::vector<Node*>& needed) {
+  note_epochs(needed);
+  const ResultSets& sets = sets_of(region);
   struct Ready {
     Node* node;
     bool is_ordered;
@@ -160,7 +192,7 @@ void EffectOrder::note_and_unlink(Function& region, const std::vector<Node*>& ne
   const auto release = [&](Node* node) {
     const bool ordered = is_ordered(*node);
     if (!ordered || !has_effect(*node)) return ready.push_back({node, ordered});
-    ready_effects.emplace(std::popcount(results_allowing(*node)), --turn, node);
+    ready_effects.emplace(sets.size(results_allowing(*node)), --turn, node);
   };
   for (Node* node : needed) {
     waiting[node->id()] = node->num_inputs() + static_cast<int>(node->controls().size());
@@ -195,7 +227,8 @@ std::vector<Node*> EffectOrder::effects(const Function& region) const {
   return found;
 }
 
-EffectOrder::Footprint EffectOrder::footprint_of(Node& node, std::vector<Variable>& variables) {
+EffectOrder::Footprint EffectOrder::footprint_of(Node& node,
+                                                 const std::vector<Variable>& variables) {
   Footprint footprint;
   for (Function* region : regions_of(node)) {
     link(*region, variables, !node.is(kLoopOp));
@@ -220,17 +253,21 @@ EffectOrder::Footprint EffectOrder::footprint_of(Node& node, std::vector<Variabl
   return footprint;
 }
 
-void EffectOrder::link(Function& region, std::vector<Variable>& variables, bool is_branch) {
+void EffectOrder::link(Function& region, const std::vector<Variable>& variables, bool is_branch) {
   Footprint all;
   absl::flat_hash_map<int64_t, History> histories;
   histories.reserve(std::min(variables.size(), sequences_.at(&region).size()));
-  History others;
+  const ResultSets& sets = sets_of(region);
+  const auto history_of = [&](int64_t variable) -> History& {
+    return histories.try_emplace(variable, sets).first->second;
+  };
+  History others(sets);
   for (Node* node : sequences_.at(&region)) {
     if (node->is_removed()) continue;
     const Footprint own = footprint_of(*node, variables);
-    const uint64_t results = results_allowing(*node);
+    const Results results = results_allowing(*node);
     if (node->is("ReadVariableOp") && !own.reads.empty()) {
-      Node*& same = histories[*own.reads.begin()].plain_read(results);
+      Node*& same = history_of(*own.reads.begin()).plain_read(results);
       if (same != nullptr) {
         region.body().replace_all_uses(node, same);
         region.body().remove(node);
@@ -240,15 +277,9 @@ void EffectOrder::link(Function& region, std::vector<Variable>& variables, bool 
     }
     for (const int64_t variable : own.reads) {
       if (std::binary_search(own.writes.begin(), own.writes.end(), variable)) continue;
-      History& history = histories[variable];
-      variables[variable].may_race |= history.races(results, false);
-      history.read(*node, results);
+      history_of(variable).read(*node, results);
     }
-    for (const int64_t variable : own.writes) {
-      History& history = histories[variable];
-      variables[variable].may_race |= history.races(results, true);
-      history.write(*node, results);
-    }
+    for (const int64_t variable : own.writes) history_of(variable).write(*node, results);
     // A failed assertion must still keep the updates behind it from happening.
     if (own.has_other_effect) {
       others.write(*node, results);
@@ -259,11 +290,8 @@ void EffectOrder::link(Function& region, std::vector<Variable>& variables, bool 
     if (is_branch && !has_effect(*node)) region.add_control_result(node);
     all.add(own);
   }
-  for (Node* effect : effects(region)) {
-    Node* result = region.add_control_result(effect);
-    if (const uint64_t results = results_allowing(*effect); results != kAllResults)
-      result->set_attr(kNeededByAttr, attr::integer(static_cast<int64_t>(results)));
-  }
+  for (Node* effect : effects(region))
+    sets.note(*region.add_control_result(effect), results_allowing(*effect));
   all.settle();
   footprints_[&region] = std::move(all);
 }

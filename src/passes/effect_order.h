@@ -3,11 +3,14 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 #include <absl/container/inlined_vector.h>
 
+#include <memory>
 #include <vector>
 
 #include "analysis/program.h"
+#include "analysis/result_sets.h"
 
 namespace graphshard {
 
@@ -25,9 +28,10 @@ class EffectOrder {
 
   // Adds the fewest control edges that keep the noted order, here and in the regions inside, and
   // merges the reads of a variable that no write separates. No edge makes a result bring about an
-  // effect that it did not; the variables that this leaves open to a race are marked. Variables
-  // must have been named.
-  void link(Function& entry, std::vector<Variable>& variables) { link(entry, variables, false); }
+  // effect that it did not. Variables must have been named.
+  void link(Function& entry, const std::vector<Variable>& variables) {
+    link(entry, variables, false);
+  }
 
  private:
   struct Footprint {
@@ -44,15 +48,19 @@ class EffectOrder {
 
   // Of a node that is among the ordered ones.
   bool has_effect(const Node& node) const;
-  uint64_t results_allowing(const Node& node) const;
-  void link(Function& region, std::vector<Variable>& variables, bool is_branch);
-  Footprint footprint_of(Node& node, std::vector<Variable>& variables);
+  ResultSets& sets_of(Function& region);
+  ResultSets::Set results_allowing(const Node& node) const;
+  void note_epochs(const std::vector<Node*>& order);
+  void link(Function& region, const std::vector<Variable>& variables, bool is_branch);
+  Footprint footprint_of(Node& node, const std::vector<Variable>& variables);
 
   absl::flat_hash_map<const Function*, std::vector<Node*>> sequences_;
   // For nodes of entries: the results that need all effects up to the node, unless all results do.
-  absl::flat_hash_map<const Node*, uint64_t> allowed_by_;
+  absl::flat_hash_map<const Node*, ResultSets::Set> allowed_by_;
+  absl::flat_hash_map<const Function*, std::unique_ptr<ResultSets>> sets_;
   absl::flat_hash_map<const Function*, std::vector<Node*>> seeded_draws_;
   absl::flat_hash_map<const Function*, bool> has_effects_;
+  absl::flat_hash_set<const Function*> writing_regions_;
   absl::flat_hash_map<const Function*, Footprint> footprints_;
 };
 

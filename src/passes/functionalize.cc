@@ -6,6 +6,7 @@
 #include "ir/traversal.h"
 #include "passes/control_flow/conds.h"
 #include "passes/control_flow/loops.h"
+#include "passes/control_flow/partial_fetches.h"
 #include "passes/reference_variables.h"
 #include "passes/rewriting.h"
 #include "passes/variable_references.h"
@@ -61,6 +62,18 @@ void functionalize(Graph& graph, std::span<const std::string> kept_nodes) {
   cut_references(graph);
   functionalize_loops(graph, kept_nodes);
   functionalize_conds(graph, kept_nodes);
+  drop_stale_colocations(graph);
+}
+
+void functionalize_entry(Function& entry) {
+  Graph& graph = entry.body();
+  expose_partial_effects(entry);
+  if (entry.results().size() < 2 || !has_v1_control_flow(graph)) return functionalize(graph);
+  topological_order(graph);
+  cut_references(graph);
+  split_loops_by_effects(entry);
+  functionalize_loops(graph, {});
+  functionalize_conds(graph, {}, /*is_entry=*/true);
   drop_stale_colocations(graph);
 }
 

@@ -15,6 +15,10 @@ namespace graphshard {
 // tensor of no meaning and no particular shape, which nothing reads.
 void functionalize(Graph& graph, std::span<const std::string> kept_nodes = {});
 
+// The same for an entry, of which a caller may fetch only some results: no If or While comes to
+// hold a side effect that one of its users did not need.
+void functionalize_entry(Function& entry);
+
 // The pass: the same on every graph, after converting the reference variables where it must.
 void functionalize_module(Module& module, const PassOptions& options);
 

@@ -319,6 +319,13 @@ class ModuleLowering {
 
 }  // namespace
 
+bool is_lowered_by_tensorflow(const Node& node) {
+  return !functional_op(node).empty() && node.attr("_lower_using_switch_merge").boolean() &&
+         !is_compiled(node);
+}
+
+void lower_to_switch_and_merge(Node& node) { NodeLowering(node, /*may_be_fetched=*/false).run(); }
+
 void lower_control_flow(Module& module, const PassOptions& options) {
   ModuleLowering(module, options).run();
 }

@@ -27,6 +27,13 @@ inline constexpr std::string_view kPermuteOp = "_Permute";
 inline constexpr std::string_view kOnceAttr = "_once";
 // On a `_once` node: its twins in other entries, if they have the same inputs, must be one node.
 inline constexpr std::string_view kSharedAttr = "_shared";
+// On a node that may raise an error at run time. It is set only in entries that write variables.
+inline constexpr std::string_view kMayFailAttr = "_may_fail";
+// On a `_once` node that graphshard added to keep track of the model's state, with which calls from
+// several threads must take turns.
+inline constexpr std::string_view kBookkeepingAttr = "_bookkeeping";
+// On a barrier: true before a phase of writes, and false after one. See write_phases.h.
+inline constexpr std::string_view kOpensWritesAttr = "_opens_writes";
 // On a product or a convolution that takes a device a millisecond or more.
 inline constexpr std::string_view kHeavyAttr = "_heavy";
 // On an exchange: about how many bytes each device gives it.

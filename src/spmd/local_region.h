@@ -2,11 +2,12 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include <string>
+#include <optional>
 #include <vector>
 
 #include "spmd/partition.h"
 #include "spmd/reshard.h"
+#include "spmd/seeded_ops.h"
 
 namespace graphshard {
 
@@ -27,10 +28,11 @@ struct Partitioning {
   Choices choices = {mesh, facts.symbols(), pool};
   // For each value, every layout that it has been made in; the first is the one it was born with.
   std::vector<absl::InlinedVector<MadeShard, 1>> shards = {};
-  // Seeded random ops by name, so that copies of one in several entries share its stream.
-  absl::flat_hash_map<std::string, int64_t> random_streams = {};
+  std::optional<SeededOps> seeded = {};  // Once one has been met.
   bool has_loops = false;
+  bool marks_failures = false;  // In the entry that is being partitioned.
 
+  const SeededOps& seeded_ops() { return seeded ? *seeded : seeded.emplace(facts.program()); }
   // Without the units that do not divide the value's sizes: their symbols may have no value yet.
   Layout with_own_units(Value value, const Layout& wanted) const;
 };

@@ -7,20 +7,11 @@
 #include "ir/builder.h"
 #include "ir/traversal.h"
 #include "ops/description.h"
+#include "spmd/failure_marks.h"
 #include "spmd/spread_update.h"
 
 namespace graphshard {
 namespace {
-
-// Iterators, queues, assertions and their kin fail by design, and a caller may well expect it.
-bool may_end_a_loop(const Node& node) {
-  if (!node.has_attr(kOnceAttr) || !node.is_stateful()) return false;
-  const std::string_view op = node.op();
-  const bool draws = declared_effect(node) == Effect::kDrawsOnce;
-  const bool reports = op.starts_with("Print") || op.find("Summary") != std::string_view::npos;
-  const bool looks_up = op.starts_with("LookupTableFind") || op.ends_with("HashTableV2");
-  return !draws && !reports && !looks_up && op != "Timestamp";
-}
 
 // What a loop does, the regions inside it included.
 struct LoopEffects {
@@ -32,7 +23,7 @@ struct LoopEffects {
   void add(Function& region) {
     for (const Node* node : region.body().nodes()) {
       for (Function* inner : regions_of(*node)) add(*inner);
-      may_stop_early |= may_end_a_loop(*node);
+      may_stop_early |= may_fail(*node);
       if (!node->has_attr(kVariableAttr)) continue;
       Accesses& accesses = variables[variable_number(*node)];
       for (const Use use : node->uses()) {
@@ -82,6 +73,7 @@ class LoopExchanges {
 
   void run() {
     hoist();
+    // An error must not lose what the finished iterations added.
     if (!effects_.may_stop_early) sink();
   }
 

@@ -1,8 +1,11 @@
 #include "spmd/partition.h"
 
+#include "analysis/result_sets.h"
 #include "ir/traversal.h"
+#include "spmd/failure_marks.h"
 #include "spmd/loop_exchanges.h"
 #include "spmd/node_lowering.h"
+#include "spmd/write_phases.h"
 
 namespace graphshard {
 namespace {
@@ -126,10 +129,12 @@ void lower_choice(LocalRegion& outer, Node& choice) {
 
 void lower_region(LocalRegion& region) {
   NodeLowering lowering(region);
+  FailureMarks marks(region);
   const std::vector<Node*>& order = region.partitioning().facts.order(region.global().body());
   for (size_t at = 0; at < order.size(); ++at) {
     prefetch_after(order, at);
     Node* node = order[at];
+    const size_t first_id = region.local().body().id_limit();
     if (node->is(kLoopOp)) {
       lower_loop(region, *node);
     } else if (node->is("Case")) {
@@ -140,7 +145,9 @@ void lower_region(LocalRegion& region) {
     } else if (!is_function_arg(*node) && !is_function_result(*node)) {
       lowering.run(*node);
     }
+    marks.note(*node, first_id);
   }
+  marks.finish();
 }
 
 // Shards are cut by the sizes that an input is known to have. One that lacks them must be an error,
@@ -176,6 +183,8 @@ void take_input(LocalRegion& region, Node& arg, Value fed) {
 
 Function* lower_entry(Partitioning& all, Function& entry) {
   Function* local = all.local.module->add_function(entry.name());
+  if (has_separate_results(entry)) local->set_attr(kSeparateResultsAttr, attr::boolean(true));
+  all.marks_failures = all.mesh.num_devices() > 1 && writes_variables(entry);
   LocalRegion region(all, entry, *local);
   for (Node* arg : entry.args())
     take_input(region, *arg, local->add_arg(arg->name(), arg->output().type())->output());
@@ -214,9 +223,10 @@ LocalProgram partition(ProgramFacts& facts, const Layouts& layouts, const Mesh& 
   const size_t count = options.entries.empty() ? program.entries.size() : options.entries.size();
   for (size_t i = 0; i < count; ++i) {
     const Entry& entry = program.entries[options.entries.empty() ? i : options.entries[i]];
-    local.entries.push_back({entry.key, lower_entry(all, *entry.function)});
+    local.entries.push_back({entry.key, lower_entry(all, *entry.function), entry.is_signature});
   }
   if (all.has_loops) move_exchanges_out_of_loops(local, mesh);
+  if (mesh.num_devices() > 1) separate_writes_from_failures(local);
   if (made != nullptr) *made = layouts_made(all);
   return local;
 }

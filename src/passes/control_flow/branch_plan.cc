@@ -6,7 +6,6 @@
 #include <limits>
 #include <tuple>
 
-#include "analysis/needs.h"
 #include "ir/traversal.h"
 #include "passes/rewriting.h"
 
@@ -17,10 +16,10 @@ namespace {
 // unbroken runs. Each run becomes an If; being unbroken, the runs form no cycle.
 class BranchPlanner {
  public:
-  BranchPlanner(const GuardedGraph& guarded, BranchPlan& plan)
+  BranchPlanner(const GuardedGraph& guarded, BranchPlan& plan, std::vector<int> needs)
       : guarded_(guarded),
         plan_(plan),
-        needs_(number_by_need(guarded.graph, guarded.kept)),
+        needs_(std::move(needs)),
         states_(guarded.graph.id_limit()) {}
 
   // `nodes`, in topological order, are those of the branch `place` and of all branches inside it.
@@ -125,7 +124,6 @@ class BranchPlanner {
 
   const GuardedGraph& guarded_;
   BranchPlan& plan_;
-  // An If runs whole, so it must not hold a node that a fetch would have left out.
   std::vector<int> needs_;
   std::vector<State> states_;
   BranchId place_;
@@ -136,10 +134,10 @@ class BranchPlanner {
 
 }  // namespace
 
-BranchPlan plan_branches(const GuardedGraph& guarded) {
+BranchPlan plan_branches(const GuardedGraph& guarded, std::vector<int> needs) {
   BranchPlan plan = {
       topological_order(guarded.graph), {}, std::vector<BranchId>(guarded.graph.id_limit())};
-  BranchPlanner planner(guarded, plan);
+  BranchPlanner planner(guarded, plan, std::move(needs));
   planner.plan({}, 0, plan.order);
   for (int number = 0; number < static_cast<int>(plan.conds.size()); ++number) {
     const PlannedCond& cond = plan.conds[number];

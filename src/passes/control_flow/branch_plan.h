@@ -32,6 +32,8 @@ struct BranchPlan {
   std::vector<BranchId> places;
 };
 
-BranchPlan plan_branches(const GuardedGraph& guarded);
+// An If runs whole, so it must not hold a node that a fetch would have left out: nodes share one
+// only if `needs`, which is by id, has one number for them.
+BranchPlan plan_branches(const GuardedGraph& guarded, std::vector<int> needs);
 
 }  // namespace graphshard

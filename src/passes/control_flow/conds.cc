@@ -6,10 +6,12 @@
 #include <algorithm>
 
 #include "analysis/frames.h"
+#include "analysis/needs.h"
 #include "ir/builder.h"
 #include "ir/module.h"
 #include "passes/control_flow/branch_plan.h"
 #include "passes/control_flow/outlining.h"
+#include "passes/control_flow/partial_fetches.h"
 #include "passes/node_lists.h"
 #include "passes/outline.h"
 #include "passes/rewriting.h"
@@ -21,8 +23,10 @@ namespace {
 // Moves each node to its planned branch, and leads the edges through arguments and results.
 class CondOutliner {
  public:
-  explicit CondOutliner(const GuardedGraph& guarded)
-      : guarded_(guarded), plan_(plan_branches(guarded)), copies_(guarded.graph.id_limit()) {}
+  CondOutliner(const GuardedGraph& guarded, std::vector<int> needs)
+      : guarded_(guarded),
+        plan_(plan_branches(guarded, std::move(needs))),
+        copies_(guarded.graph.id_limit()) {}
 
   void run() {
     for (const PlannedCond& planned : plan_.conds) start_cond(planned);
@@ -251,10 +255,17 @@ bool has_v1_control_flow(const Graph& graph) {
   return any_node(graph, [](const Node& node) { return flow_op(node) != FlowOp::kNone; });
 }
 
-void functionalize_conds(Graph& graph, std::span<const std::string> kept_nodes) {
+void functionalize_conds(Graph& graph, std::span<const std::string> kept_nodes, bool is_entry) {
   if (!has_v1_control_flow(graph)) return;
   const GuardedGraph guarded(graph, kept_nodes);
-  CondOutliner(guarded).run();
+  if (!is_entry) return CondOutliner(guarded, number_by_need(graph, guarded.kept)).run();
+  std::vector<ResultSets::Set> results = results_that_may_run(*graph.function());
+  for (const Node* node : graph.nodes()) {
+    if (!GuardedGraph::is_join(*node)) continue;
+    // A join and its arms are results of one If.
+    for (const Value arm : node->inputs()) results[arm.node->id()] = results[node->id()];
+  }
+  CondOutliner(guarded, {results.begin(), results.end()}).run();
 }
 
 }  // namespace graphshard

@@ -20,21 +20,54 @@ Value bitcast(LocalBuilder& b, Value value, DataType type) {
   return b.op("Bitcast", {value}, {{"type", attr::type(type)}});
 }
 
+Value kept_on_host(LocalBuilder& b, std::string_view op, const std::vector<Value>& inputs,
+                   const NewAttrs& attrs = {}) {
+  const Value made = b.once(op, inputs, attrs);
+  made.node->set_attr(kBookkeepingAttr, attr::boolean(true));
+  return made;
+}
+
+NewAttrs table_of_integers(std::string_view name) {
+  return {{"shared_name", attr::string(name)},
+          {"key_dtype", attr::type(DataType::kInt64)},
+          {"value_dtype", attr::type(DataType::kInt64)}};
+}
+
+// An op that several signatures run has one stream in a Session, and one for each signature under
+// tf.saved_model.load. That loader shows itself by giving each HashTableV2 node a table of its own.
+// Returns 1 under it, and else 0.
+Size has_a_stream_for_each_signature(LocalBuilder& b) {
+  const NewAttrs probe = table_of_integers("graphshard/loader_probe");
+  const Value one = b.integers({1}, DataType::kInt64);
+  const Value filled = b.once("LookupTableImportV2", {b.once("HashTableV2", {}, probe), one, one});
+  const Value size = b.once("LookupTableSizeV2", {b.once("HashTableV2", {}, probe)});
+  size.node->add_control(filled.node);
+  return Size(b.once("Sub", {b.scalar(1), size}));
+}
+
+Value stream_number(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  Partitioning& all = n.region().partitioning();
+  const SeededOps::Stream stream = all.seeded_ops().stream_of(n.node());
+  if (!stream.is_shared) return b.scalar(stream.number);
+  const int64_t apart = stream.entry * all.seeded_ops().num_streams();
+  const Value offset = b.once("Mul", {has_a_stream_for_each_signature(b).value, b.scalar(apart)});
+  return b.once("AddV2", {offset, b.scalar(stream.number)});
+}
+
 // A seeded op moves on with every run. How far it has come is kept in a table on the first device,
 // which unlike a variable needs no initialiser and no place in a checkpoint.
 Value reserve_blocks(NodeLowering& n, Size count) {
   LocalBuilder& b = n.builder();
-  auto& streams = n.region().partitioning().random_streams;
-  const int64_t stream =
-      streams.try_emplace(std::string(n.node().name()), std::ssize(streams)).first->second;
-  const Value table = b.once("MutableHashTableV2", {},
-                             {{"shared_name", attr::string("graphshard/random_streams")},
-                              {"key_dtype", attr::type(DataType::kInt64)},
-                              {"value_dtype", attr::type(DataType::kInt64)}});
-  const Value used = b.once("LookupTableFindV2", {table, b.scalar(stream), b.scalar(0)});
-  const Value moved =
-      b.once("AddV2", {used, b.scalar(b.multiply(count, kBlocksReservedForEachElement))});
-  Node* store = n.in_order(b.once("LookupTableInsertV2", {table, b.scalar(stream), moved}).node);
+  const Value stream = stream_number(n);
+  const Value table =
+      kept_on_host(b, "MutableHashTableV2", {}, table_of_integers("graphshard/random_streams"));
+  // With this known first, nothing can make a call give up the model's mutex before the store.
+  const Value blocks = b.scalar(b.multiply(count, kBlocksReservedForEachElement));
+  const Value used = kept_on_host(b, "LookupTableFindV2", {table, stream, b.scalar(0)});
+  if (!count.is_static()) used.node->add_control(b.once("Identity", {blocks}).node);
+  const Value moved = b.once("AddV2", {used, blocks});
+  Node* store = n.in_order(kept_on_host(b, "LookupTableInsertV2", {table, stream, moved}).node);
   const Value first = b.once("Identity", {used});
   first.node->add_control(store);
   return first;
@@ -147,6 +180,7 @@ void random_numbers(NodeLowering& n) {
 // have the same inputs in each: so the little that they are made of is computed beside it.
 void draw_once(NodeLowering& n) {
   constexpr size_t kMostCopied = 32;
+  bool is_one_node = n.region().is_entry();
   LocalRegion& region = n.region();
   absl::flat_hash_map<const Node*, Node*> copies;
   std::function<Value(Value)> beside = [&](Value value) -> Value {
@@ -159,8 +193,10 @@ void draw_once(NodeLowering& n) {
     }
     if (const auto made = copies.find(&source); made != copies.end())
       return {made->second, value.index};
-    if (source.is_stateful() || has_regions(source) || copies.size() >= kMostCopied)
+    if (source.is_stateful() || has_regions(source) || copies.size() >= kMostCopied) {
+      is_one_node = false;
       return region.get_whole(value);
+    }
     Node* copy = copies[&source] = region.local().body().add_copy(source, source.name());
     drop_stale_attrs(*copy);
     for (const Value input : source.inputs()) copy->add_input(beside(input));
@@ -171,6 +207,8 @@ void draw_once(NodeLowering& n) {
     n.operands[i] = beside(n.node().input(i));
   Node* local = n.run_kernel();
   if (region.is_entry()) local->set_attr(kSharedAttr, attr::string(n.node().name()));
+  if (!is_one_node && is_seeded(n.node()))
+    region.partitioning().seeded_ops().refuse_if_shared(n.node());
 }
 
 LoweringTable random_lowerings() { return {{"random", random_numbers}}; }

@@ -1,0 +1,116 @@
+#include "spmd/failure_marks.h"
+
+#include <algorithm>
+
+#include "ops/description.h"
+#include "ops/failures.h"
+#include "spmd/write_checks.h"
+
+namespace graphshard {
+namespace {
+
+// Whether the operands are known to agree on the size of each factor.
+bool shapes_fit(const ProgramFacts& facts, const Node& node) {
+  const Rule& rule = facts.rule(node);
+  const auto may_broadcast = [](const DimDetail& detail) { return detail.may_broadcast; };
+  if (!rule.why_whole.empty() ||
+      std::any_of(rule.details.begin(), rule.details.end(), may_broadcast))
+    return false;
+  for (int i = 0; i < node.num_inputs(); ++i) {
+    const Facts& operand = facts.of(node.input(i));
+    if (!operand.has_rank || operand.is_handle()) return false;
+    for (int d = 0; d < operand.rank(); ++d) {
+      const int factor = rule.factor_of(i, d);
+      const Dim size = operand.dims[d];
+      if (factor == kWhole ? !size.is_static() : size != rule.factors[factor].size) return false;
+    }
+  }
+  return true;
+}
+
+bool has_known_sizes(const ProgramFacts& facts, Node& node) {
+  if (!facts.rule(node).why_whole.empty()) return false;
+  const bool joins = node.is("Pack") || node.is("ConcatV2") || node.is("Fill");
+  for (int t = 0; t < node.num_inputs() + node.num_outputs(); ++t) {
+    const Facts& known = facts.of(tensor_of(node, t));
+    const bool gives_sizes = !joins && t > 0 && t < node.num_inputs() && !node.is("Split");
+    if (!known.has_static_shape() || (gives_sizes && !known.constant())) return false;
+  }
+  return true;
+}
+
+bool has_positive_divisor(const ProgramFacts& facts, const Node& node) {
+  const std::optional<std::vector<int64_t>> values = facts.of(node.input(1)).constant();
+  return values && std::all_of(values->begin(), values->end(), [](int64_t v) { return v > 0; });
+}
+
+bool op_may_fail(const ProgramFacts& facts, Node& node) {
+  switch (failure_of(node)) {
+    case Failure::kNever:
+      return false;
+    case Failure::kIfShapesDiffer:
+      return !shapes_fit(facts, node);
+    case Failure::kIfSizesAreWrong:
+      return !has_known_sizes(facts, node);
+    case Failure::kIfDivisorIsZero:
+      return !shapes_fit(facts, node) ||
+             (!is_floating(node.output().type()) && !has_positive_divisor(facts, node));
+    case Failure::kByValues:
+      break;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool may_fail(const Node& local) {
+  if (has_regions(local)) return false;
+  if (local.has_attr(kMayFailAttr) || local.is("Assert") || local.is("EnsureShape")) return true;
+  return local.has_attr(kOnceAttr) ? failure_of(local) != Failure::kNever
+                                   : local.may_name_functions() && !is_exchange(local) &&
+                                         !functions_named_by(local).empty();
+}
+
+bool is_device_write(const Node& node) {
+  return node.is_stateful() && declared_effect(node) == Effect::kWritesVariables &&
+         !node.has_attr(kOnceAttr);
+}
+
+bool writes_variables(Function& function) {
+  for (const Node* node : function.body().nodes()) {
+    if (is_device_write(*node)) return true;
+    for (Function* region : regions_of(*node)) {
+      if (writes_variables(*region)) return true;
+    }
+  }
+  return false;
+}
+
+void FailureMarks::note(Node& node, size_t first_id) {
+  const Partitioning& all = region_.partitioning();
+  const size_t end_id = region_.local().body().id_limit();
+  if (!all.marks_failures || first_id == end_id || is_function_result(node)) return;
+  const bool writes = is_device_write(node) && !all.facts.runs_once(node);
+  const bool fails = writes ? !check_before_write(region_, node)
+                            : !has_regions(node) && op_may_fail(all.facts, node);
+  if (fails || node.has_attr(kEpochAttr))
+    made_.push_back({&node, first_id, region_.local().body().id_limit(), fails});
+}
+
+void FailureMarks::finish() {
+  if (made_.empty()) return;
+  const EncodedAttr yes = attr::boolean(true);
+  auto made = made_.begin();
+  for (Node* local : region_.local().body().nodes()) {
+    while (made != made_.end() && made->end_id <= local->id()) ++made;
+    if (made == made_.end()) return;
+    if (local->id() < made->first_id || local->inputs().empty() || is_exchange(*local)) continue;
+    const Node& global = *made->global;
+    // Of the nodes that stand for a write, only the op itself can fail.
+    if (made->may_fail && (!is_device_write(global) || local->op() == global.op()))
+      local->set_attr(kMayFailAttr, yes);
+    if (global.has_attr(kEpochAttr)) local->set_attr(kEpochAttr, global.attr(kEpochAttr));
+  }
+}
+
+}  // namespace graphshard

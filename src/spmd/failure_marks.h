@@ -1,0 +1,40 @@
+// Which nodes of a local program may raise an error. Only the global program's shapes can tell.
+#pragma once
+
+#include <vector>
+
+#include "spmd/local_region.h"
+
+namespace graphshard {
+
+// Whether a local node may fail; of a loop or a conditional, ask the nodes inside.
+bool may_fail(const Node& local);
+
+// Whether the node changes a variable of which each device has a shard or a copy.
+bool is_device_write(const Node& node);
+// Whether a function or a region inside it has such a node.
+bool writes_variables(Function& function);
+
+// Sets `kMayFailAttr` and `kEpochAttr` in one region. A write that could fail half done is checked
+// by nodes before it instead.
+class FailureMarks {
+ public:
+  explicit FailureMarks(LocalRegion& region) : region_(region) {}
+
+  // After `node` has been partitioned into the local nodes from `first_id` on.
+  void note(Node& node, size_t first_id);
+  void finish();
+
+ private:
+  struct Made {
+    const Node* global;
+    size_t first_id;
+    size_t end_id;
+    bool may_fail;
+  };
+
+  LocalRegion& region_;
+  std::vector<Made> made_;
+};
+
+}  // namespace graphshard
