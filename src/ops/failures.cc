@@ -14,8 +14,10 @@ struct FailureRow {
 };
 
 constexpr FailureRow kFailureRows[] = {
-    {"Const DisableCopyOnRead FakeParam Identity IdentityN NoOp Rank ReadVariableOp Shape ShapeN "
-     "Size Snapshot StopGradient ToBool VarHandleOp VarIsInitializedOp VariableShape",
+    {"Const DisableCopyOnRead FakeParam Identity IdentityN NoOp Print PrintV2 Rank ReadVariableOp "
+     "Shape ShapeN "
+     "Size Snapshot StopGradient StringFormat Timestamp ToBool VarHandleOp VarIsInitializedOp "
+     "VariableShape",
      Failure::kNever},
     {"Abs Acos Acosh Asin Asinh Atan Atanh Cast Ceil ComplexAbs Conj Cos Cosh Elu Erf Erfc Exp "
      "Expm1 Floor Imag Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot Neg "

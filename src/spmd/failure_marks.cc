@@ -1,6 +1,7 @@
 #include "spmd/failure_marks.h"
 
 #include <algorithm>
+#include <array>
 
 #include "ops/description.h"
 #include "ops/failures.h"
@@ -61,7 +62,42 @@ bool op_may_fail(const ProgramFacts& facts, Node& node) {
   return true;
 }
 
+bool is_fixed_in_call(const Symbols& symbols, Dim size, const Function& entry) {
+  if (size.is_unknown()) return false;
+  const Symbols::Product& product = symbols.symbols_in(size);
+  return std::all_of(product.begin(), product.end(), [&](uint32_t symbol) {
+    return symbols.at(symbol).tensor.node->graph().function() == &entry;
+  });
+}
+
+// Whether the node fails each time that a call runs it, or never: that hangs only on sizes from
+// outside all loops.
+bool is_steady(Partitioning& all, const Node& node) {
+  if (node.is_stateful() || has_regions(node)) return false;
+  const auto are_fixed = [&](const auto& sizes) {
+    return std::all_of(sizes.begin(), sizes.end(), [&](Dim size) {
+      return is_fixed_in_call(all.facts.symbols(), size, *all.writing_entry);
+    });
+  };
+  const Failure failure = failure_of(node);
+  for (int i = 0; i < node.num_inputs(); ++i) {
+    const Facts& operand = all.facts.of(node.input(i));
+    const bool values_count = failure == Failure::kByValues ||
+                              (!is_floating(node.input(i).type()) && failure != Failure::kNever);
+    const bool has_fixed_values =
+        operand.gradient_axes != nullptr || (operand.has_contents && are_fixed(operand.contents));
+    if (operand.gradient_axes == nullptr && (!operand.has_rank || !are_fixed(operand.dims)))
+      return false;
+    if (values_count && !has_fixed_values) return false;
+  }
+  return true;
+}
+
 }  // namespace
+
+bool may_fail_later(const Node& local) {
+  return local.has_attr(kMayFailAttr) ? local.attr(kMayFailAttr).boolean() : may_fail(local);
+}
 
 bool may_fail(const Node& local) {
   if (has_regions(local)) return false;
@@ -87,19 +123,20 @@ bool writes_variables(Function& function) {
 }
 
 void FailureMarks::note(Node& node, size_t first_id) {
-  const Partitioning& all = region_.partitioning();
+  Partitioning& all = region_.partitioning();
   const size_t end_id = region_.local().body().id_limit();
-  if (!all.marks_failures || first_id == end_id || is_function_result(node)) return;
+  if (all.writing_entry == nullptr || first_id == end_id || is_function_result(node)) return;
   const bool writes = is_device_write(node) && !all.facts.runs_once(node);
   const bool fails = writes ? !check_before_write(region_, node)
                             : !has_regions(node) && op_may_fail(all.facts, node);
-  if (fails || node.has_attr(kEpochAttr))
-    made_.push_back({&node, first_id, region_.local().body().id_limit(), fails});
+  const bool steady = !region_.is_entry() && is_steady(all, node);
+  if (fails || steady || node.has_attr(kEpochAttr))
+    made_.push_back({&node, first_id, region_.local().body().id_limit(), fails, steady});
 }
 
 void FailureMarks::finish() {
   if (made_.empty()) return;
-  const EncodedAttr yes = attr::boolean(true);
+  const std::array marks = {attr::boolean(true), attr::boolean(false)};
   auto made = made_.begin();
   for (Node* local : region_.local().body().nodes()) {
     while (made != made_.end() && made->end_id <= local->id()) ++made;
@@ -107,8 +144,8 @@ void FailureMarks::finish() {
     if (local->id() < made->first_id || local->inputs().empty() || is_exchange(*local)) continue;
     const Node& global = *made->global;
     // Of the nodes that stand for a write, only the op itself can fail.
-    if (made->may_fail && (!is_device_write(global) || local->op() == global.op()))
-      local->set_attr(kMayFailAttr, yes);
+    const bool fails = made->may_fail && (!is_device_write(global) || local->op() == global.op());
+    if (fails || may_fail(*local)) local->set_attr(kMayFailAttr, marks.at(made->is_steady ? 1 : 0));
     if (global.has_attr(kEpochAttr)) local->set_attr(kEpochAttr, global.attr(kEpochAttr));
   }
 }

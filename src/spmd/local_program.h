@@ -27,7 +27,8 @@ inline constexpr std::string_view kPermuteOp = "_Permute";
 inline constexpr std::string_view kOnceAttr = "_once";
 // On a `_once` node: its twins in other entries, if they have the same inputs, must be one node.
 inline constexpr std::string_view kSharedAttr = "_shared";
-// On a node that may raise an error at run time. It is set only in entries that write variables.
+// On a node that may raise an error at run time; false if it then does each time that the call runs
+// it. It is set only in entries that write variables.
 inline constexpr std::string_view kMayFailAttr = "_may_fail";
 // On a `_once` node that graphshard added to keep track of the model's state, with which calls from
 // several threads must take turns.

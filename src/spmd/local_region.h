@@ -30,7 +30,8 @@ struct Partitioning {
   std::vector<absl::InlinedVector<MadeShard, 1>> shards = {};
   std::optional<SeededOps> seeded = {};  // Once one has been met.
   bool has_loops = false;
-  bool marks_failures = false;  // In the entry that is being partitioned.
+  // The entry that is being partitioned, if it writes variables on several devices.
+  const Function* writing_entry = nullptr;
 
   const SeededOps& seeded_ops() { return seeded ? *seeded : seeded.emplace(facts.program()); }
   // Without the units that do not divide the value's sizes: their symbols may have no value yet.

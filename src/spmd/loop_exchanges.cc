@@ -20,10 +20,13 @@ struct LoopEffects {
     bool has_write = false;
   };
 
-  void add(Function& region) {
+  // A region inside the loop may first run in a later iteration.
+  void add(Function& region, bool is_inner = false) {
     for (const Node* node : region.body().nodes()) {
-      for (Function* inner : regions_of(*node)) add(*inner);
-      may_stop_early |= may_fail(*node);
+      for (Function* inner : regions_of(*node)) add(*inner, true);
+      // With an epoch, it comes after a write, which must stay even in the first iteration.
+      may_stop_early |=
+          is_inner || node->has_attr(kEpochAttr) ? may_fail(*node) : may_fail_later(*node);
       if (!node->has_attr(kVariableAttr)) continue;
       Accesses& accesses = variables[variable_number(*node)];
       for (const Use use : node->uses()) {

@@ -184,7 +184,7 @@ void take_input(LocalRegion& region, Node& arg, Value fed) {
 Function* lower_entry(Partitioning& all, Function& entry) {
   Function* local = all.local.module->add_function(entry.name());
   if (has_separate_results(entry)) local->set_attr(kSeparateResultsAttr, attr::boolean(true));
-  all.marks_failures = all.mesh.num_devices() > 1 && writes_variables(entry);
+  all.writing_entry = all.mesh.num_devices() > 1 && writes_variables(entry) ? &entry : nullptr;
   LocalRegion region(all, entry, *local);
   for (Node* arg : entry.args())
     take_input(region, *arg, local->add_arg(arg->name(), arg->output().type())->output());

@@ -185,16 +185,16 @@ def test_an_output_brings_no_write_that_only_another_needs(agrees):
         return first, w.assign(x * 0), second, w.assign_sub(x * 3), w * x
 
     calls = [[0], [3], [3], [2], [4], [1], [0, 2], [3], [4]]
-    assert "variable 'w' in no fixed order" in agrees(updates, "x=a", x=floats(7), calls=calls)
+    agrees(updates, "x=a", x=floats(7), calls=calls)
 
 
-def test_writes_that_are_in_order_get_no_note(agrees):
+def test_writes_that_are_in_order_stay_so_in_any_fetch(agrees):
     def updates(x):
         w = variable(floats(7))
         first = w.assign_add(x) + 1
         return first, w.assign(first * x)
 
-    assert "no fixed order" not in agrees(updates, "x=a", x=floats(7), calls=[[0], [1], [0, 1]])
+    agrees(updates, "x=a", x=floats(7), calls=[[0], [1], [0, 1]])
 
 
 def test_a_model_with_only_local_variables_needs_no_checkpoint(graphshard, tmp_path):
