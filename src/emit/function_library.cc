@@ -25,10 +25,13 @@ std::string_view partitioned_op(Function& function) {
 
 // TensorFlow compiles what it can of the marked nodes, and runs the rest as ever. XLA would draw
 // other random numbers, and needs lists of fixed size. A Slice gets its bounds computed on CPU:0,
-// which breaks a cluster on any other CPU.
+// which breaks a cluster on any other CPU. An index out of range must stay an error.
 bool suits_xla(const Node& node) {
   const bool uses_variable = node.num_inputs() > 0 && node.input(0).node->is("VarHandleOp");
   const std::string_view op = node.op();
+  for (const std::string_view checked : {"Gather", "Scatter", "Segment", "Sparse"}) {
+    if (op.find(checked) != std::string_view::npos) return false;
+  }
   return (!node.is_stateful() || uses_variable) && !has_regions(node) &&
          !node.has_attr(kOnHostAttr) && !node.has_attr(kOnceAttr) && op != "Slice" &&
          !op.starts_with("TensorList") && !op.starts_with("Stateless");

@@ -52,7 +52,7 @@ void RegionEmitter::emit(std::vector<Step> steps, const std::vector<PerDevice>& 
   const std::vector<bool> takes_handles = emit_handles(segments);
   std::optional<StateLock> lock;
   if (!ticket) {
-    lock.emplace(region_, needs_, steps, emitter_.program_);
+    lock.emplace(region_, needs_, steps, emitter_.program_, collectives_.has_value());
     lock->open(emitter_.lock_functions_, builder_, emitter_.needs_intact_variables_);
   }
   for (size_t s = 0, segment = 0; s < steps.size(); ++s) {

@@ -114,7 +114,7 @@ bool needs_intact_variables(Function& entry, const LocalProgram& program) {
 }
 
 StateLock::StateLock(Function& region, ResultNeeds& needs, const std::vector<Step>& steps,
-                     const LocalProgram& program)
+                     const LocalProgram& program, bool are_in_order)
     : needs_(needs), slots_(steps.size()) {
   // A failure for one result must not interrupt the writes for another.
   const bool locks_failures = has_separate_results(region) && writes_variables(region);
@@ -128,6 +128,7 @@ StateLock::StateLock(Function& region, ResultNeeds& needs, const std::vector<Ste
       const Slot& earlier = slots_[step_numbers[source.id()]];
       blockers = std::max(blockers, std::get<0>(earlier.turn) + (earlier.blocks ? 1 : 0));
     };
+    if (are_in_order && s > 0) follow(*steps[s - 1].nodes[0]);
     for (size_t at = 0; at < nodes.size() && has_blocked; ++at) {
       for (const Value input : nodes[at]->inputs()) follow(*input.node);
       for (const Node* control : nodes[at]->controls()) follow(*control);

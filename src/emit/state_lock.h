@@ -32,8 +32,9 @@ class StateLock {
     ResultSets::Set needed_by;
   };
 
+  // With `are_in_order`, a step may wait for any earlier one, as collective ops do.
   StateLock(Function& region, ResultNeeds& needs, const std::vector<Step>& steps,
-            const LocalProgram& program);
+            const LocalProgram& program, bool are_in_order);
 
   // Before the steps are emitted: makes the nodes that take the mutex.
   void open(LockFunctions& functions, Builder& host, bool needs_intact_variables);
