@@ -13,8 +13,6 @@ os.environ.update(
     TF_CPP_MIN_LOG_LEVEL="3",
     GRAPHSHARD_VERIFY_EACH="1",
 )
-# oneDNN's kernels, the default on some CPUs, garble an empty batch in the originals themselves.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 import pytest
 import tensorflow as tf

@@ -175,8 +175,6 @@ class Variant:
 
 def open_session(graph):
     config = v1.ConfigProto(device_count={"CPU": 4}, inter_op_parallelism_threads=1)
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
     return v1.Session(graph=graph, config=config)
 
 

@@ -5,14 +5,14 @@ import random
 import numpy as np
 import pytest
 import tensorflow as tf
-from sharding import v1
+from sharding import new_session, v1
 
 CPUS = [f"/job:localhost/replica:0/task:0/device:CPU:{i}" for i in range(3)]
 DEVICES = ["--devices", ",".join(CPUS)]
 
 
-def plain_session(graph, soft=False):
-    """A session that rewrites nothing, on three CPUs."""
+def plain_session(graph, soft):
+    """A session on three CPUs that rewrites nothing, so that each node stays to be looked at."""
     config = v1.ConfigProto(device_count={"CPU": len(CPUS)}, allow_soft_placement=soft)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
@@ -115,7 +115,8 @@ def test_rewritten_graph_gives_the_same_results(rewrite, passes):
     assert [node.op for node in merged.node].count("_VarHandlesOp") == 2
     results = []
     for graph in original.as_graph_def(), merged:
-        with plain_session(graph) as session:
+        with new_session(len(CPUS)) as session:
+            tf.import_graph_def(graph, name="")
             session.run("init")
             results.append(two_steps(session))
     np.testing.assert_array_equal(*results)

@@ -6,6 +6,7 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import random
 import sys
 import tempfile
 import textwrap
@@ -21,19 +22,25 @@ os.environ.update(
     GRAPHSHARD_VERIFY_EACH="1",
 )
 
-# oneDNN's kernels, the default on some CPUs, give an empty convolution the shape of its image.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-
 import tensorflow as tf
 
+from .failure_trial import FailureTrial
 from .lower_trial import LowerTrial
 from .reshard_trial import ReshardTrial
 from .shard_trial import ShardTrial
 from .shrink import shrink, symptom
+from .threads_trial import ThreadsTrial
 from .trial import AGREED, FAULT, Compiler, Verdict
 
 COMMAND = Path(os.environ.get("GRAPHSHARD", Path(__file__).parents[2] / "build/release/graphshard"))
-KINDS = {"shard": ShardTrial, "lower": LowerTrial, "reshard": ReshardTrial}
+# The trials of each kind of run, and their shares.
+KINDS = {
+    "shard": {ShardTrial: 80, FailureTrial: 14, ThreadsTrial: 6},
+    "failure": {FailureTrial: 1},
+    "threads": {ThreadsTrial: 1},
+    "lower": {LowerTrial: 1},
+    "reshard": {ReshardTrial: 1},
+}
 # TensorFlow keeps every kernel that has run eagerly, so a worker does not live long.
 SEEDS_FOR_A_WORKER = 500
 SECONDS_FOR_A_STEP = 150  # Longer than a compile or a call may take.
@@ -52,10 +59,11 @@ def work(options, seeds, symptoms, compiler, pipe):
     tf.config.threading.set_intra_op_parallelism_threads(1)
     devices = [tf.config.LogicalDeviceConfiguration()] * 8
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
-    kind = KINDS[options.kind]
-    makers = kind.makers(compiler.tables())
+    shares, tables = KINDS[options.kind], compiler.tables()
+    makers = {kind: kind.makers(tables) for kind in shares}
     for seed in seeds:
-        trial = kind.generate(seed, makers)
+        (kind,) = random.Random(f"kind {seed}").choices(list(shares), list(shares.values()))
+        trial = kind.generate(seed, makers[kind])
         crash = Verdict(FAULT, f"TensorFlow crashes or hangs on the output\n{trial}")
         compiler.announce = lambda crash=crash: pipe.send((False, crash))
         verdict = trial.judge(compiler)
@@ -108,20 +116,20 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="print every verdict")
     options = parser.parse_args()
     seeds = options.seeds or range(options.first, options.first + options.count)
-    counts, quirks, ops = collections.Counter(), collections.Counter(), set()
+    counts, features, ops = collections.Counter(), collections.Counter(), set()
     with tempfile.TemporaryDirectory() as folder:
         compiler = Compiler(COMMAND, Path(folder))
         for seed, verdict in verdicts(options, seeds, compiler):
             counts[verdict.kind] += 1
             ops |= verdict.ops
-            quirks.update(verdict.quirks)
+            features.update(verdict.features)
             if verdict.kind == FAULT or options.verbose:
                 text = textwrap.indent(verdict.message, "    ")
                 print(f"Seed {seed}: {verdict.kind}\n{text}".strip(), flush=True)
     with_rules = {entry["op"] for entry in compiler.tables() if entry["splits"]}
     covered = f"{len(ops & with_rules)} of the {len(with_rules)} ops that have rules"
     print(f"{counts.pop(AGREED, 0)} agreed, with {covered}")
-    print("Among them:", ", ".join(f"{n} {quirk}" for quirk, n in quirks.most_common()))
+    print("Among them:", ", ".join(f"{n} {name}" for name, n in features.most_common()))
     print(f"{counts[FAULT]} faults")
     print("Not compared:", ", ".join(f"{n} {kind}" for kind, n in counts.items() if kind != FAULT))
     print(f"{sum(os.times()[:4]):.0f} CPU seconds")

@@ -8,7 +8,7 @@ from tensorflow.python.compiler.xla.experimental import xla_sharding
 from tensorflow.python.tpu.ops import tpu_ops
 from tpu_models import assignment
 
-from . import arithmetic, control, movement, replicas, state
+from . import arithmetic, compiled, containers, control, movement, replicas, state
 from .program import Evaluation, Samples, eager_handle, is_fixed, unchanged
 from .scope import Generator, read
 from .trial import Trial, handle_of, import_graph, new_graph, open_session
@@ -27,19 +27,22 @@ class LowerTrial(Trial):
     @staticmethod
     def makers(_):
         found = {m: w for module in (arithmetic, movement, state) for m, w in module.MAKERS.items()}
+        found |= {containers.collect: 3}
         return found | {m: 2 * w for m, w in control.MAKERS.items()} | replicas.MAKERS
 
     @staticmethod
     def generate(seed, makers):
         rng = random.Random(f"plan {seed}")
         count = rng.choice([1, 2, 2, 2, 2, 3, 3, 4])
-        program = Generator(seed, makers, count, True).program(rng.choice([1, 2, 2, 3, 3, 4, 5]))
+        steps = rng.choice([1, 2, 2, 3, 3, 4, 5])
+        parts = [compiled.portable_function] * (rng.random() < 0.04)
+        program = Generator(seed, makers, count, True).program(steps, parts)
         share, layouts = rng.choice([0, 0, 0, 0.4]), {}
         for x in program.made():
             long = [d for d, size in enumerate(x.shape) if is_fixed(size) and size[0] > 1]
             if long and rng.random() < share:
                 layouts[x] = rng.choice(long)
-        odds = {"tf1": 0.6, "infeed": 0.15, "grappler": 0.4}
+        odds = {"tf1": 0.6, "infeed": 0.15, "no_grappler": 0.1}
         quirks = tuple(quirk for quirk, odd in odds.items() if rng.random() < odd)
         cores = count * (2 if layouts else 1)
         devices = rng.choice([cores, cores, rng.randint(1, cores)])
@@ -50,11 +53,10 @@ class LowerTrial(Trial):
 
     def may_stop_with(self, message):
         """Replicas must agree on a branch that has an exchange, even if none of them takes it."""
-        branches = [s for s in self.program.walk() if s.function in (control.cond, control.case)]
+        conditionals = (control.cond, control.case, containers.from_branch)
+        branches = [step for step in self.program.walk() if step.function in conditionals]
         inner = {s.function for branch in branches for b in branch.blocks() for s in b.walk()}
-        if "disagree on its condition" in message:
-            return not inner.isdisjoint(replicas.EXCHANGES)
-        return super().may_stop_with(message)
+        return "disagree on its condition" in message and not inner.isdisjoint(replicas.EXCHANGES)
 
     def _evaluate(self, replica, stored, finish):
         handles = {w: eager_handle(value) for w, value in stored.items()}
@@ -129,7 +131,7 @@ class LowerTrial(Trial):
         first = [f"{w}/Assign" for w in self.variables()]
         graph = import_graph(lowered, [*self._names(), *feeds, *first, "enqueue"])
         got = {}
-        with open_session(graph, self.devices, "grappler" in self.quirks) as session:
+        with open_session(graph, self.devices, self.quirks) as session:
             session.run(first)
             for step in range(STEPS):
                 if self._uses_infeed():

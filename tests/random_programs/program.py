@@ -1,5 +1,6 @@
 """A program is a list of steps, each a call of TensorFlow. It runs eagerly or builds a graph."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -70,6 +71,7 @@ class Block:
     parameters: list
     steps: list
     results: list
+    early: int = 0  # So many of the first results do not wait for the block's writes.
 
     def __repr__(self):
         return "block"
@@ -114,7 +116,7 @@ class Block:
             for block in step.blocks():
                 yield f"  block{block.parameters}:"
                 yield from (f"    {line}" for line in block.lines())
-        yield f"return {self.results}"
+        yield f"return {self.results}" + f", {self.early} of them early" * bool(self.early)
 
 
 @dataclass(eq=False)
@@ -129,6 +131,9 @@ class Step:
 
     def takes_variable(self):
         return any(isinstance(x, Variable) for x in self.operands)
+
+    def variables(self):
+        return list(dict.fromkeys(x for x in self.uses() if isinstance(x, Variable)))
 
     def parameters(self):
         """Those of its blocks, but not an operand that stands for itself in there."""
@@ -154,6 +159,16 @@ class Samples(dict):
         return Samples(self.run, self)
 
 
+def feature(name):
+    """Marks a step's function, so that a run says how many programs with it agreed."""
+
+    def mark(function):
+        function.feature = name
+        return function
+
+    return mark
+
+
 def unchanged(value, tensor):
     return tensor
 
@@ -175,21 +190,22 @@ class Evaluation:
         return [self._operand(item) for item in x] if isinstance(x, list) else x
 
     def _call(self, block, *arguments):
-        inner = Evaluation(self.tensors.copy(), self.finish, self.twin)
+        inner = copy.copy(self)
+        inner.tensors, inner.pending = self.tensors.copy(), {}
         for parameter, argument in zip(block.parameters, arguments, strict=True):
             inner.tensors[parameter] = self.finish(parameter, argument)
         results = inner.run(block)
         if not inner.pending:
             return results
         with tf.control_dependencies(inner.effects()):
-            return [tf.identity(x) for x in results]
+            return results[: block.early] + [tf.identity(x) for x in results[block.early :]]
 
     def effects(self):
         return [op for ops in self.pending.values() for op in ops]
 
     def apply(self, step):
         operands = [self._operand(x) for x in step.operands]
-        variables = [x for x in step.uses() if isinstance(x, Variable)]
+        variables = step.variables()
         function = (
             self.twin(step.function) if self.twin and step.takes_variable() else step.function
         )

@@ -3,6 +3,7 @@
 import tensorflow as tf
 from op_cases.language import raw
 
+from .compiled import compiled_call
 from .control import call
 from .program import Variable
 
@@ -42,7 +43,8 @@ def twin(function):
 def fit(program):
     """Whether references would do for its variables. A call cannot take one."""
     steps = list(program.walk())
-    called = [inner for step in steps if step.function is call for inner in step.blocks()[0].walk()]
+    calls = [step for step in steps if step.function in (call, compiled_call)]
+    called = [inner for step in calls for inner in step.blocks()[0].walk()]
     return all(
         twin(step.function) and step not in called for step in steps if step.takes_variable()
     )

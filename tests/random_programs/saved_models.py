@@ -34,8 +34,8 @@ def export(folder, session, inputs, calls, stored, quirks):
 
 
 class InSession:
-    def __init__(self, folder, devices, optimizes):
-        self.folder, self.session = folder, open_session(tf.Graph(), devices, optimizes)
+    def __init__(self, folder, devices, quirks):
+        self.folder, self.session = folder, open_session(tf.Graph(), devices, quirks)
         with self.session.graph.as_default():
             self.meta = v1.saved_model.load(self.session, ["serve"], str(folder))
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 from .program import Block, Evaluation, Samples, Step, Value, Variable, is_fixed
 
 MOST_ELEMENTS, MOST_DIMENSIONS, LARGEST_NUMBER = 1500, 5, 1e4
+TRIES_FOR_A_PART = 20
 # What TensorFlow raises, at one layer or another, for operands that an op does not take.
 REFUSALS = (tf.errors.OpError, ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 REFUSALS += (AttributeError,)  # From gradients that work only in a graph.
@@ -17,6 +19,12 @@ RARE_TYPES = [tf.float64, tf.float16, tf.bfloat16, tf.int32, tf.int64, tf.uint8,
 RARE_TYPES += [tf.complex64, tf.string, tf.int32, tf.int64]
 # The makers that some programs are mostly of.
 NESTED_WRITES = {"assign", "assign_part", "read_variable", "branch", "while_loop", "function_call"}
+# The names of the steps that move a seeded stream on.
+DRAWS = re.compile("^(Random|TruncatedNormal|Multinomial|random_)|Sampler")
+
+
+def draws(steps):
+    return any(DRAWS.search(step.function.__name__) for step in steps)
 
 
 def is_float(x):
@@ -38,6 +46,7 @@ class Generator:
         self.rng = rng = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
         self.runs, self.variables, self._count = runs, [], itertools.count()
+        self.kept = []  # Values that the program must return.
         self.are_replicas = are_replicas  # The runs are a TPU's replicas, and not calls.
         # Each program has its favourites, so that rare combinations come up.
         self.makers = {m: w * rng.choice([0.1, 1, 1, 4]) for m, w in makers.items()}
@@ -70,8 +79,15 @@ class Generator:
             values = np.where(self.numbers.random(shape) < 0.05, special, values)
         return np.asarray(values > 0 if dtype.is_bool else values).astype(dtype.as_numpy_dtype)
 
-    def program(self, count):
+    def program(self, count, parts=(), may_draw=True):
+        """So many random steps, and between them a step of each maker in `parts`."""
         scope = Scope(self)
+        scope.may_draw = may_draw
+        for part in parts:
+            before = self.rng.randint(0, count)
+            scope.grow(before)
+            count -= before
+            any(scope.attempt(part) for _ in range(TRIES_FOR_A_PART))
         scope.grow(count)
         made = [x for step in scope.steps for x in step.results]
         used = {x for step in scope.steps for x in step.uses()}
@@ -79,7 +95,7 @@ class Generator:
         # Then some steps are there only for their effects.
         if self.variables and scope.chance(0.3):
             results = [x for x in results if scope.chance(0.4)]
-        return Block([], scope.steps, results)
+        return Block([], scope.steps, [x for x in made if x in results or x in self.kept])
 
 
 class Scope:
@@ -90,25 +106,33 @@ class Scope:
         self.values = list(outer.values) if outer else []
         self.depth = outer.depth + 1 if outer else 0
         self.may_write = may_write and (outer is None or outer.may_write)
+        self.may_draw = outer is None or outer.may_draw
 
     def chance(self, probability):
         return self.rng.random() < probability
 
+    def attempt(self, maker):
+        """Whether TensorFlow took the maker's steps. If not, none of them stays."""
+        steps, values = len(self.steps), len(self.values)
+        try:
+            maker(self)
+        except REFUSALS:
+            del self.steps[steps:], self.values[values:]
+            return False
+        return True
+
     def grow(self, count):
         makers, weights = zip(*self.generator.makers.items(), strict=True)
         for _ in range(4 * count):
-            kept = len(self.steps), len(self.values)
-            try:
-                self.rng.choices(makers, weights)[0](self)
-                count -= 1
-            except REFUSALS:
-                del self.steps[kept[0] :], self.values[kept[1] :]
+            count -= self.attempt(self.rng.choices(makers, weights)[0])
             if count == 0:
                 return
 
     def add(self, function, *operands, **attrs):
         """Adds a step, and returns its first result."""
         step = Step(function, list(operands), attrs)
+        if not self.may_draw and draws([step]):
+            raise ValueError("this block has no seeded streams")
         runs = [Evaluation(Samples(run)).apply(step) for run in range(self.generator.runs)]
         step.results = [Value(self.generator.name("t"), list(x)) for x in zip(*runs, strict=True)]
         self.values += [x for x in step.results if self._can_go_on_with(x)]
@@ -160,6 +184,10 @@ class Scope:
         generator = self.generator
         generator.variables.append(Variable(generator.name("w"), initial, generator.runs))
         return generator.variables[-1]
+
+    def private_variable(self, initial):
+        """One that no other step will pick."""
+        return Variable(self.generator.name("w"), initial, self.generator.runs)
 
     def new(self, shape, dtype=None):
         self.values.append(self.source(shape, dtype or self.generator.dtype))

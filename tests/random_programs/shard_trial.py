@@ -1,8 +1,10 @@
 """One random program under one random plan, sharded and held against the original."""
 
+import itertools
 import math
 import random
 import re
+import tempfile
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,9 +12,20 @@ from pathlib import Path
 import tensorflow as tf
 from tensorflow.python.framework import meta_graph
 
-from . import arithmetic, control, movement, references, saved_models, state, tables
+from . import (
+    arithmetic,
+    compiled,
+    containers,
+    control,
+    fetches,
+    movement,
+    references,
+    saved_models,
+    state,
+    tables,
+)
 from .program import Evaluation, Variable, unchanged
-from .scope import Generator, read
+from .scope import Generator, draws, read
 from .trial import CompilerError, Trial, handle_of, import_graph, new_graph, open_session, v1
 
 RUNS = 2
@@ -20,7 +33,15 @@ MESHES = {(2,): 14, (3,): 12, (4,): 1.5, (5,): 0.5, (2, 2): 8, (2, 3): 1, (3, 2)
 MESHES |= {(2, 2, 2): 0.7, (2, 1, 2): 0.7}
 # It is refused, and the size that the refusal names must then do.
 NO_MEMORY = "--memory=1"
-DRAWS = re.compile("^(Random|TruncatedNormal|Multinomial)|Sampler")
+# The makers that so many of the programs are sure to have a step of.
+PARTS = {
+    compiled.function: 0.04,
+    containers.collect_for_one_device: 0.08,
+    fetches.separable_effect: 0.1,
+    fetches.many_results: 0.03,
+}
+# The refusal of outputs whose side effects cannot be kept apart.
+INSEPARABLE = re.compile(r"^exit 1: .*fetch.*side effects", re.DOTALL)
 # The refusals of a layout that the manual promises.
 DECLINED = re.compile(
     r"pattern '\*(\w+):0' matches no|layout '\*?(\w+)\S*' cannot split \S+ whose rank is unknown"
@@ -65,10 +86,6 @@ def random_layouts(rng, program, axes, has_flags):
     return layouts
 
 
-def draws(steps):
-    return any(DRAWS.search(step.function.__name__) for step in steps)
-
-
 def random_storage(rng, program, is_tf1):
     """Quirks that say how variables are held, and the model with them."""
     has_variables = any(step.takes_variable() for step in program.walk())
@@ -77,10 +94,19 @@ def random_storage(rng, program, is_tf1):
         quirks.append("references")
     if rng.random() < (0.25 if has_variables else 0.03):
         quirks += ["saved", *rng.choice([[], [], ["sharded_saver"], ["tf2_loader"]])]
-    # That loader starts a stream for each signature, and the original runs in a Session.
-    if "tf2_loader" in quirks and draws(program.walk()):
-        quirks.remove("tf2_loader")
     return quirks
+
+
+def random_plan(rng, program):
+    """The fields that every ShardTrial has."""
+    sizes = rng.choices(list(MESHES), list(MESHES.values()))[0]
+    flags = random_flags(rng, program)
+    axes = ["data" if rng.random() < (0.8 if flags else 0.3) else "a", "b", "c"][: len(sizes)]
+    layouts = random_layouts(rng, program, axes, bool(flags))
+    odds = {"tf1": 0.6, "noted_shapes": 0.3, "no_grappler": 0.1, "no_defaults": 0.5}
+    quirks = [quirk for quirk, odd in odds.items() if rng.random() < odd]
+    quirks += random_storage(rng, program, "tf1" in quirks)
+    return program, layouts, tuple(flags), tuple(quirks), dict(zip(axes, sizes, strict=True))
 
 
 def splits(summary):
@@ -94,10 +120,11 @@ def in_session(session):
 @dataclass(frozen=True)
 class ShardTrial(Trial):
     mesh: dict
+    fetched_first: tuple = ()  # The results and variables that the first call fetches, if not all.
 
     @staticmethod
     def makers(op_tables):
-        modules = (arithmetic, movement, control, state)
+        modules = (arithmetic, movement, control, state, containers)
         return {m: w for module in modules for m, w in module.MAKERS.items()} | tables.makers(
             op_tables
         )
@@ -105,19 +132,35 @@ class ShardTrial(Trial):
     @staticmethod
     def generate(seed, makers):
         rng = random.Random(f"plan {seed}")
-        program = Generator(seed, makers, RUNS).program(rng.choice([1, 2, 2, 3, 3, 3, 4, 4, 5, 7]))
-        sizes = rng.choices(list(MESHES), list(MESHES.values()))[0]
-        flags = random_flags(rng, program)
-        axes = ["data" if rng.random() < (0.8 if flags else 0.3) else "a", "b", "c"][: len(sizes)]
-        layouts = random_layouts(rng, program, axes, bool(flags))
-        odds = {"tf1": 0.6, "noted_shapes": 0.3, "grappler": 0.2, "no_defaults": 0.5}
-        # A loop or a branch runs whole, so its streams move on whichever result a call fetches.
-        if not draws(step for step in program.walk() if step not in program.steps):
-            odds[rng.choice(["first_fetch", "last_fetch"])] = 0.2
-        quirks = [quirk for quirk, odd in odds.items() if rng.random() < odd]
-        quirks += random_storage(rng, program, "tf1" in quirks)
-        mesh = dict(zip(axes, sizes, strict=True))
-        return ShardTrial(program, layouts, tuple(flags), tuple(quirks), mesh)
+        generator = Generator(seed, makers, RUNS)
+        parts = [part for part, share in PARTS.items() if rng.random() < share]
+        steps = rng.choice([1, 2, 2, 3, 3, 3, 4, 4, 5, 7])
+        program = generator.program(max(steps - len(parts), 0), parts)
+        ends = [*program.results, *(x for x in program.sources() if isinstance(x, Variable))]
+        first = []
+        if generator.kept or (ends and rng.random() < 0.2):
+            first.append(rng.choice(generator.kept or ends))
+            first += rng.choices(ends, k=rng.choice([0, 0, 1, 2]))
+        return ShardTrial(*random_plan(rng, program), tuple(first))
+
+    def __str__(self):
+        return (
+            super().__str__()
+            + f"\nThe first call fetches {self._signatures()[0]}" * self._is_partial()
+        )
+
+    def simpler(self):
+        yield from super().simpler()
+        for dropped in self.fetched_first:
+            yield replace(
+                self, fetched_first=tuple(x for x in self.fetched_first if x is not dropped)
+            )
+
+    def features(self):
+        return (*super().features(), *["partial_fetch"] * self._is_partial())
+
+    def may_stop_with(self, message):
+        return INSEPARABLE.search(message) is not None
 
     def plan(self):
         named, inner = (
@@ -151,51 +194,71 @@ class ShardTrial(Trial):
                     results[w] = (twin(read) if twin else read)(tensors[w], w.dtype)
             for x, y in results.items():
                 tf.identity(y, f"{x}out")
+            self._add_outputs(tensors, twin(read) if twin else read)
         return graph
 
-    def _fetches(self, run=RUNS):
-        names = [f"{x}out:0" for x in [*self.program.results, *self.variables()]]
-        if run == 0 and "first_fetch" in self.quirks:
-            return names[:1]
-        return names[-1:] if run == 0 and "last_fetch" in self.quirks else names
+    def _add_outputs(self, tensors, read_variable):
+        """For a kind of trial that fetches more than the program gives."""
+
+    def _fetches(self):
+        return [f"{x}out:0" for x in [*self.program.results, *self.variables()]]
+
+    def _signatures(self):
+        """What each kind of call fetches."""
+        names, first = self._fetches(), [f"{x}out:0" for x in self.fetched_first]
+        return [[name for name in names if name in first] or names, names]
+
+    def _is_partial(self):
+        return self._signatures()[0] != self._fetches()
+
+    def _feeds(self, run):
+        return {f"{x}:0": x.samples[run].numpy() for x in self.inputs()}
 
     def _checkpoint_keys(self):
         has_saver = "saved" in self.quirks and "tf2_loader" not in self.quirks
         return [w.name for w in self.variables()] if has_saver else []
 
+    def _results(self, call, signature, feeds):
+        names = self._signatures()[signature]
+        return dict(zip(names, call(signature, names, feeds), strict=True))
+
     def _run(self, call):
-        """`call(run, names, feeds)` gives the tensors of those names."""
-        got = {}
-        for run, names in enumerate(map(self._fetches, range(RUNS))):
-            feeds = {f"{x}:0": x.samples[run].numpy() for x in self.inputs()}
-            results = zip(names, call(run, names, feeds), strict=True)
-            got |= {f"{name} of run {run}": y for name, y in results}
-        return got
+        """`call(signature, names, feeds)` gives the tensors of those names."""
+        return {
+            f"{name} of run {run}": y
+            for run in range(RUNS)
+            for name, y in self._results(call, run, self._feeds(run)).items()
+        }
 
     def _initialized(self, graph):
-        session = open_session(graph, optimizes="grappler" in self.quirks)
+        session = open_session(graph, 1, self.quirks)
         session.run([f"{w}/Assign" for w in self.variables()])
         return session
 
-    def _run_original(self, graph):
+    def _run_original(self, graph, finish):
+        # That loader starts a seeded stream for each signature, and a Session does not.
+        if {"saved", "tf2_loader"} <= set(self.quirks) and draws(self.program.walk()):
+            with tempfile.TemporaryDirectory() as folder:
+                self._export(graph, Path(folder))
+                return self._run(saved_models.as_functions(folder))
         with self._initialized(graph) as session:
-            wanted = self._run(in_session(session))
-        for key in self._checkpoint_keys():
-            wanted[f"{key} in the checkpoint"] = wanted[f"{key}out:0 of run {RUNS - 1}"]
-        return wanted
+            return self._with_checkpoint(self._run(in_session(session)))
+
+    def _with_checkpoint(self, wanted):
+        last = {key: wanted[f"{key}out:0 of run {RUNS - 1}"] for key in self._checkpoint_keys()}
+        return wanted | {f"{key} in the checkpoint": y for key, y in last.items()}
 
     def expected(self, finish):
-        return self._run_original(self._build(finish))
+        return self._run_original(self._build(finish), finish)
 
     def original(self):
         graph = self._build()
-        wanted = self._run_original(graph)
         meta = v1.MetaGraphDef(
             graph_def=graph.as_graph_def(add_shapes="noted_shapes" in self.quirks)
         )
         if "no_defaults" in self.quirks:
             meta_graph.strip_graph_default_valued_attrs(meta)
-        return meta.graph_def, wanted
+        return meta.graph_def, self._run_original(graph, unchanged)
 
     def _shard(self, compile_with):
         """What the compiler gives, once the plan is rid of what the manual rules out."""
@@ -215,24 +278,23 @@ class ShardTrial(Trial):
                 raise
             return replace(self, layouts=rest)._shard(compile_with)
 
-    def _export(self, folder):
-        graph = self._build()
+    def _export(self, graph, folder):
         with graph.as_default():
             stored = {w.name: graph.get_tensor_by_name(f"{w}:0") for w in self.variables()}
             if "references" not in self.quirks:
                 stored = {w.name: read(stored[w.name], w.dtype) for w in self.variables()}
-        inputs, calls = [f"{x}:0" for x in self.inputs()], map(self._fetches, range(RUNS))
+        inputs, calls = [f"{x}:0" for x in self.inputs()], self._signatures()
         with self._initialized(graph) as session:
             saved_models.export(folder, session, inputs, calls, stored, self.quirks)
 
     def _compiled_saved_model(self, compiler):
         model, out = compiler.folder / "in", compiler.folder / "out"
-        self._export(model)
+        self._export(self._build(), model)
         if not splits(self._shard(partial(compiler.on_files, "shard", model, out))):
             return None
         if "tf2_loader" in self.quirks:
             return self._run(saved_models.as_functions(out))
-        loaded = saved_models.InSession(out, self._devices(), "grappler" in self.quirks)
+        loaded = saved_models.InSession(out, self._devices(), self.quirks)
         with loaded.session:
             got = self._run(loaded)
             if keys := self._checkpoint_keys():
@@ -247,12 +309,13 @@ class ShardTrial(Trial):
         if "saved" in self.quirks:
             return self._compiled_saved_model(compiler)
         ends = [f"--feed={x}={x}:0" for x in self.inputs()]
-        ends += [f"--fetch={name}" for name in self._fetches()]
+        names = list(dict.fromkeys(itertools.chain(self._fetches(), *self._signatures())))
+        ends += [f"--fetch={name}" for name in names]
         sharded, summary = self._shard(partial(compiler, "shard", graph_def, *ends))
         if not splits(summary):
             return None
         initializers = [node.name for node in sharded.node if node.name == "graphshard/init"]
-        graph = import_graph(sharded, [*self._fetches(), *initializers, *map(str, self.inputs())])
-        with open_session(graph, self._devices(), "grappler" in self.quirks) as session:
+        graph = import_graph(sharded, [*names, *initializers, *map(str, self.inputs())])
+        with open_session(graph, self._devices(), self.quirks) as session:
             session.run(initializers)
             return self._run(in_session(session))

@@ -12,7 +12,7 @@ from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.framework import c_api_util
 
 from .comparison import beyond_rounding, describe, differences, says_something
-from .program import Block, Value, Variable
+from .program import Block, Value, Variable, unchanged
 from .scope import REFUSALS
 
 v1 = tf.compat.v1
@@ -21,6 +21,7 @@ INVALID = "refused by TensorFlow"
 UNSTABLE = "hanging on rounding"
 UNSPLIT = "with nothing split"
 STOPPED = "stopped as the manual says"
+INCONSISTENT = "on which TensorFlow disagrees with itself"
 VACUOUS = "with only zeros or nothing to compare"
 
 
@@ -29,7 +30,7 @@ class Verdict:
     kind: str
     message: str = ""
     ops: set = field(default_factory=set)
-    quirks: tuple = ()
+    features: tuple = ()
 
 
 class CompilerError(Exception):
@@ -106,14 +107,15 @@ def can_be_imported(graph_def):
     return False
 
 
-def open_session(graph, devices=1, optimizes=False):
+def open_session(graph, devices, quirks):
     config = v1.ConfigProto(
         device_count={"CPU": devices},
-        inter_op_parallelism_threads=1,
+        use_per_session_threads="threads" in quirks,
+        inter_op_parallelism_threads=4 if "threads" in quirks else 1,
         intra_op_parallelism_threads=1,
         operation_timeout_in_ms=60_000,
     )
-    if not optimizes:
+    if "no_grappler" in quirks:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
     return v1.Session(graph=graph, config=config)
@@ -179,10 +181,21 @@ class Trial:
         found = [x for x in self.program.sources() if isinstance(x, Value) and x.is_constant]
         return {x: tf.constant(x.samples[0].numpy(), x.dtype, name=x.name) for x in found}
 
+    def features(self):
+        """What a run counts among the trials that agreed."""
+        marked = (getattr(step.function, "feature", None) for step in self.program.walk())
+        return (*self.quirks, *dict.fromkeys(filter(None, marked)))
+
     def may_stop_with(self, message):
-        """Whether the manual allows a call to fail so."""
-        has_empty_tensor = any(0 in size for x in self.program.uses() for size in x.shape)
-        return has_empty_tensor and "gives an empty tensor a shape" in message
+        """Whether the manual allows the command, or a call, to fail so."""
+        return False
+
+    def given(self, got):
+        """Where the original has several right outcomes: the trial that expects the nearest."""
+        return self
+
+    def _without_grappler(self):
+        return replace(self, quirks=(*self.quirks, "no_grappler")).expected(unchanged)
 
     def judge(self, compiler):
         try:
@@ -194,16 +207,38 @@ class Trial:
         try:
             got = self.compiled(compiler, graph_def)
         except (CompilerError, *REFUSALS) as error:
-            if self.may_stop_with(str(error)):
-                return Verdict(STOPPED)
-            if not can_be_imported(graph_def):
-                return Verdict(INVALID, message_of(error))
-            return Verdict(FAULT, message_of(error))
+            return self._judge_error(error, graph_def)
         if got is None:
             return Verdict(UNSPLIT)
+        agreed = Verdict(AGREED, ops=ops_in(graph_def), features=self.features())
+        if not differences(got, wanted):
+            return agreed
+        try:
+            return self.given(got)._judge_results(got) or agreed
+        except REFUSALS as error:
+            return Verdict(UNSTABLE, message_of(error))
+
+    def _judge_error(self, error, graph_def):
+        if self.may_stop_with(str(error)):
+            return Verdict(STOPPED, message_of(error))
+        if not can_be_imported(graph_def):
+            return Verdict(INVALID, message_of(error))
+        try:
+            self._without_grappler()
+        except REFUSALS as own:
+            # Grappler has dropped an op that fails. That is no reason to refuse the model, though.
+            if not isinstance(error, CompilerError) and type(own) is type(error):
+                return Verdict(INCONSISTENT, message_of(own))
+        return Verdict(FAULT, message_of(error))
+
+    def _judge_results(self, got):
+        """None if they are right."""
+        wanted = self.expected(unchanged)
         if not (found := differences(got, wanted)):
-            return Verdict(AGREED, ops=ops_in(graph_def), quirks=self.quirks)
+            return None
+        if not (found := beyond_rounding(found, wanted, self.expected)):
+            return Verdict(UNSTABLE)
         with contextlib.suppress(*REFUSALS):
-            if found := beyond_rounding(found, wanted, self.expected):
-                return Verdict(FAULT, f"wrong: {describe(min(found), got, wanted)}")
-        return Verdict(UNSTABLE)
+            if found.keys().isdisjoint(differences(got, self._without_grappler())):
+                return Verdict(INCONSISTENT, describe(min(found), got, wanted))
+        return Verdict(FAULT, f"wrong: {describe(min(found), got, wanted)}")
