@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 from op_cases.language import Calc, Case, evaluate, letter_in
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 v1 = tf.compat.v1
 # The last version of graphs in which every op of the tables was allowed.
@@ -22,6 +23,16 @@ GARBLE_EMPTY_BATCHES = {
     "FusedBatchNormV3",
     "DepthwiseConv2dNativeBackpropFilter",
 }
+# oneDNN's kernels give an empty image's convolution a wrong shape, and its poolings' gradients
+# fail or end the process.
+ONEDNN_GARBLES = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "AvgPool", "MaxPool", "MaxPool3D"}
+ONEDNN_GARBLES |= {"Conv2DBackpropFilter", "Conv2DBackpropInput"}
+
+
+def garbles_empty(ops):
+    """Whether the kernels that this process has for these ops cannot judge an empty operand."""
+    garbling = GARBLE_EMPTY_BATCHES | (ONEDNN_GARBLES if IsMklEnabled() else set())
+    return not garbling.isdisjoint(ops)
 
 
 @dataclass(frozen=True)
@@ -248,7 +259,7 @@ class Batch:
         run = self.mode.batches.index(0)
         with open_session(self.graph) as session:
             for instance in self.instances:
-                if set(instance.case.ops) & GARBLE_EMPTY_BATCHES:
+                if garbles_empty(instance.case.ops):
                     instance.batches[run] = 2
             while True:
                 try:

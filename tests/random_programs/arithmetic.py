@@ -1,6 +1,7 @@
 """Steps that compute: element by element, products, reductions and windows."""
 
 import tensorflow as tf
+from op_batch import garbles_empty
 from op_cases.language import raw
 
 from .scope import RARE_TYPES, is_float, is_number
@@ -138,6 +139,8 @@ def window(s):
         margins = [s.rng.randrange(size) for size in sizes for _ in range(2)]
         attrs["explicit_paddings"] = [0, 0, *margins, 0, 0]
     op = s.rng.choice(["Conv2D", "Conv2D", "DepthwiseConv2dNative", "MaxPool", "AvgPool"])
+    if garbles_empty([op]) and x.may_be_empty():
+        raise ValueError("TensorFlow's own results are wrong")
     if op.endswith("Pool"):
         s.add(raw(op), x, ksize=[1, *sizes, 1], **attrs)
         return
@@ -154,7 +157,7 @@ def normalize(x, scale, offset, **attrs):
 
 def batch_norm(s):
     x = s.pick(lambda value: value.dtype == tf.float32, 4, 4)
-    if any(0 in size for size in x.shape):
+    if x.may_be_empty():
         raise ValueError("TensorFlow leaves some statistics of an empty batch unset")
     d, order = s.rng.choice([(-1, "NHWC"), (1, "NCHW")])
     scale, offset = (s.like([x.shape[d]], x.dtype) for _ in range(2))

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from .control import grown, open_scope
 from .program import Block, feature
-from .scope import is_float
+from .scope import is_float, is_number
 
 
 @feature("compiled")
@@ -46,15 +46,15 @@ def xla_only(s):
         s.add(clamped_gather, s.pick(is_float, 1), s.indices([s.size()], 12, dtype=tf.int32))
     elif kind == 2:
         x = s.pick(is_float, 4, 4)
-        if any(0 in size for size in x.shape):
-            raise ValueError("oneDNN's kernels garble an empty image")
+        if x.may_be_empty():
+            raise ValueError("oneDNN would give the step's sample a wrong shape")
         s.add(channels_first_conv, x, s.like([2, 2, x.shape[1], 3], x.dtype))
     else:
         s.add(stateless_categorical, s.pick(is_float, 2, 2))
 
 
 def add_function(s, may_differ):
-    operands = [s.pick(least=1) for _ in range(s.rng.randint(1, 2))]
+    operands = [s.pick(is_number, 1) for _ in range(s.rng.randint(1, 2))]
     inner, parameters = open_scope(s, operands)
     inner.may_draw = False  # XLA ignores their seeds.
     if may_differ and s.chance(0.5):

@@ -25,6 +25,9 @@ class Value:
         self.rank = len(self.shape)
         self.stated = [size[0] if is_fixed(size) else None for size in self.shape]
 
+    def may_be_empty(self):
+        return any(0 in size for size in self.shape)
+
     def __repr__(self):
         return self.name
 

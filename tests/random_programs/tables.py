@@ -2,7 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
-from op_batch import GARBLE_EMPTY_BATCHES
+from op_batch import garbles_empty
 from op_cases import CASES, plain_cases
 from op_cases.language import Calc, evaluate, letter_in
 
@@ -64,8 +64,8 @@ def calculate(*sizes, calc, letters):
 def add_case(s, case):
     given, sizes = anchor(s, case) if s.chance(0.85) else ({}, {})
     sizes = {letter: sizes.get(letter) or s.size() for letter in case.letters}
-    if set(case.ops) & GARBLE_EMPTY_BATCHES and any(0 in size for size in sizes.values()):
-        raise ValueError("TensorFlow's own results are unset")
+    if garbles_empty(case.ops) and any(0 in size for size in sizes.values()):
+        raise ValueError("TensorFlow's own results are wrong")
     runs = [{k: size[run] for k, size in sizes.items()} for run in range(s.generator.runs)]
     operands = list(case.operands)
     for i, operand in enumerate(operands):
