@@ -134,7 +134,8 @@ def test_a_reshaped_batch_meets_an_operand_that_may_broadcast(agrees, rows):
 def test_an_empty_shard_takes_an_open_size_from_the_whole(agrees, shape):
     def halve(x):
         rows = tf.reshape(x, [tf.shape(x)[0] * 3, tf.shape(x)[2]])
-        return tf.reshape(rows, [tf.shape(x)[0], 2, -1]) * 2
+        # Grappler would merge two reshapes in a row, and so change the original's own result.
+        return tf.reshape(rows + 1, [tf.shape(x)[0], 2, -1]) * 2
 
     agrees(halve, "x=a", x=([None, 3, None], floats(shape[0], 3, shape[1])))
 
