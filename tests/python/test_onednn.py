@@ -1,4 +1,4 @@
-"""Where TensorFlow has oneDNN's kernels on, the output's heavy work gets them too."""
+"""The output's heavy work gets oneDNN's kernels where they are on, and is right without them."""
 
 import os
 import platform
@@ -8,6 +8,8 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from conftest import ROOT
+from op_batch import garbles_empty
 from sharding import export, export_v1, floats, v1
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is x86's here")
@@ -77,3 +79,17 @@ def test_a_batch_normalisation_runs_fused_beside_a_tensor_array(run_both, tmp_pa
 
     export_v1(tmp_path / "model", build)
     assert ",batch_normalization," in run_both(tmp_path / "model")
+
+
+@pytest.mark.skipif(not garbles_empty(["Conv2D"]), reason="test_ops.py has tried them itself")
+def test_windows_over_an_empty_batch_agree_with_tensorflows_own_kernels():
+    """oneDNN's garble the originals, so test_ops.py leaves these cases out where it is on."""
+    cases = "unknown_batch and (convolutions or pooling)"
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "tests/python/test_ops.py", "-k", cases],
+        env=os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0"},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-2000:]

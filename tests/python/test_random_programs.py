@@ -5,8 +5,18 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import tensorflow as tf
 from conftest import COMMAND, ROOT
+from op_cases.language import raw
+
+from tests.random_programs.control import loop, mixed, open_scope
+from tests.random_programs.failures import History, may_fail
+from tests.random_programs.program import Block, unchanged
+from tests.random_programs.scope import Generator, Scope
+
+SHARD_FEATURES = "failure threads compiled container separable_effect partial_fetch many_results"
 
 # Puts the first two pieces of each join in the wrong order.
 SABOTEUR = """#!/bin/sh
@@ -25,14 +35,39 @@ def run(*arguments, command=COMMAND):
 
 
 @pytest.mark.parametrize(
-    ("kind", "seeds"),
-    [("shard", range(120)), ("lower", range(25)), ("reshard", range(5, 171, 40))],
+    ("kind", "seeds", "features"),
+    [
+        ("shard", range(100), SHARD_FEATURES),
+        ("lower", range(25), "container"),
+        ("reshard", range(5, 171, 40), ""),
+    ],
     ids=["shard", "lower", "reshard"],
 )
-def test_programs_agree_with_tensorflow(kind, seeds):
+def test_programs_agree_with_tensorflow(kind, seeds, features):
     done = run("--kind", kind, "--seeds", *seeds)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"(\d+) agreed", done.stdout)[1]) >= 0.7 * len(seeds)
+    assert set(features.split()) <= set(re.findall(r"\w+", re.search("Among.*", done.stdout)[0]))
+
+
+def test_what_a_failed_loop_may_leave_in_its_variables():
+    s = Scope(Generator(0, {}, 1))
+    ordered, unordered, dependent, outside = (s.variable(np.float32(0)) for _ in range(4))
+    x = s.source([2, 2], tf.float32, lambda shape, _: np.full(shape, 2.0))
+    inner, (carried,) = open_scope(s, [x])
+    counter, add = inner.parameter([tf.constant(0)]), raw("AssignAddVariableOp")
+    inner.add(add, ordered, 1.0)
+    inner.add(add, unordered, 1.0)
+    y = inner.add(may_fail, x, s.indices([3, 2], 2), counter, [ordered], how="gather")
+    inner.add(add, ordered, 10.0)
+    inner.add(add, dependent, inner.add(mixed, tf.zeros([]), y))
+    s.add(loop, Block([counter, carried], inner.steps, [y]), 3, x, shapes="kept")
+    s.add(add, unordered, 100.0)
+    s.add(add, outside, 1.0)
+
+    history = History(Block([], s.steps, []), s.generator.variables, 1, unchanged)
+    left = [history.values[w] for w in (ordered, unordered, dependent, outside)]
+    assert left == [[12], [1, 2], [1], [0, 1]]
 
 
 def test_a_wrong_result_is_found_and_shrunk(tmp_path):

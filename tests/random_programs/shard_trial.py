@@ -41,7 +41,7 @@ PARTS = {
     fetches.many_results: 0.03,
 }
 # The refusal of outputs whose side effects cannot be kept apart.
-INSEPARABLE = re.compile(r"^exit 1: .*fetch.*side effects", re.DOTALL)
+INSEPARABLE = re.compile(r"^exit 1: .*fetching one output would bring another's", re.DOTALL)
 # The refusals of a layout that the manual promises.
 DECLINED = re.compile(
     r"pattern '\*(\w+):0' matches no|layout '\*?(\w+)\S*' cannot split \S+ whose rank is unknown"
