@@ -69,8 +69,9 @@ def work(options, seeds, symptoms, compiler, pipe):
         verdict = trial.judge(compiler)
         if verdict.kind == FAULT and symptoms[symptom(verdict.message)] < options.shrink:
             symptoms[symptom(verdict.message)] += 1
-            pipe.send((False, Verdict(FAULT, f"{verdict.message}\n{trial}")))
-            compiler.announce = lambda: None
+            unshrunk = Verdict(FAULT, f"{verdict.message}\n{trial}")
+            compiler.announce = lambda unshrunk=unshrunk: pipe.send((False, unshrunk))
+            compiler.announce()
             trial, verdict = shrink(trial, verdict, compiler)
             verdict.message += f"\n{trial}"
         pipe.send((True, verdict))

@@ -25,17 +25,32 @@ def smaller_programs(program):
         yield replace(program, results=[x for x in program.results if x is not dropped])
 
 
-def shrink(trial, verdict, compiler):
-    """The smallest trial found, and its verdict."""
-    wanted, place, failures = symptom(verdict.message), 0, 0
+def fails_alike(trial, verdict, compiler, excuses):
+    found = trial.judge(compiler, excuses)
+    return (
+        found
+        if found.kind == FAULT and symptom(found.message) == symptom(verdict.message)
+        else None
+    )
+
+
+def smallest(trial, verdict, compiler, excuses):
+    place, failures = 0, 0
     while True:
         candidates = [replace(trial, program=p) for p in smaller_programs(trial.program)]
         candidates += trial.simpler()
         if failures >= len(candidates):
             return trial, verdict
         candidate = candidates[place % len(candidates)]
-        found = candidate.judge(compiler)
-        if found.kind == FAULT and symptom(found.message) == wanted:
+        if found := fails_alike(candidate, verdict, compiler, excuses):
             trial, verdict, failures = candidate, found, 0
         else:
             place, failures = place + 1, failures + 1
+
+
+def shrink(trial, verdict, compiler):
+    """The smallest trial found, and its verdict. The slow test for rounding comes last."""
+    small, found = smallest(trial, verdict, compiler, excuses=False)
+    if fails_alike(small, verdict, compiler, excuses=True):
+        return small, found
+    return smallest(trial, verdict, compiler, excuses=True)

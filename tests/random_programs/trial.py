@@ -144,6 +144,10 @@ def describe_sources(block):
             yield f"{x} = {kind} {x.dtype.name} {shapes} {few or ''}"
 
 
+def wrong(found, got, wanted):
+    return Verdict(FAULT, f"wrong: {describe(min(found), got, wanted)}")
+
+
 @dataclass(frozen=True)
 class Trial:
     """A kind of trial adds:
@@ -197,7 +201,8 @@ class Trial:
     def _without_grappler(self):
         return replace(self, quirks=(*self.quirks, "no_grappler")).expected(unchanged)
 
-    def judge(self, compiler):
+    def judge(self, compiler, excuses=True):
+        """Without `excuses`, it spares the runs that might lay a difference to TensorFlow."""
         try:
             graph_def, wanted = self.original()
         except REFUSALS as error:
@@ -214,7 +219,11 @@ class Trial:
         if not differences(got, wanted):
             return agreed
         try:
-            return self.given(got)._judge_results(got) or agreed
+            if (nearest := self.given(got)) is not self:
+                wanted = nearest.expected(unchanged)
+            if not (found := differences(got, wanted)):
+                return agreed
+            return nearest._excuse(found, got, wanted) if excuses else wrong(found, got, wanted)
         except REFUSALS as error:
             return Verdict(UNSTABLE, message_of(error))
 
@@ -231,14 +240,10 @@ class Trial:
                 return Verdict(INCONSISTENT, message_of(own))
         return Verdict(FAULT, message_of(error))
 
-    def _judge_results(self, got):
-        """None if they are right."""
-        wanted = self.expected(unchanged)
-        if not (found := differences(got, wanted)):
-            return None
+    def _excuse(self, found, got, wanted):
         if not (found := beyond_rounding(found, wanted, self.expected)):
             return Verdict(UNSTABLE)
         with contextlib.suppress(*REFUSALS):
             if found.keys().isdisjoint(differences(got, self._without_grappler())):
                 return Verdict(INCONSISTENT, describe(min(found), got, wanted))
-        return Verdict(FAULT, f"wrong: {describe(min(found), got, wanted)}")
+        return wrong(found, got, wanted)
