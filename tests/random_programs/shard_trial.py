@@ -92,8 +92,10 @@ def random_storage(rng, program, is_tf1):
     quirks = []
     if has_variables and is_tf1 and references.fit(program) and rng.random() < 0.4:
         quirks.append("references")
-    if rng.random() < (0.25 if has_variables else 0.03):
-        quirks += ["saved", *rng.choice([[], [], ["sharded_saver"], ["tf2_loader"]])]
+    has_streams = draws(program.walk())
+    if rng.random() < (0.25 if has_variables or has_streams else 0.03):
+        ways = [[], [], ["sharded_saver"], *[["tf2_loader"]] * (3 if has_streams else 1)]
+        quirks += ["saved", *rng.choice(ways)]
     return quirks
 
 
