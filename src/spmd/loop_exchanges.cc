@@ -7,20 +7,11 @@
 #include "ir/builder.h"
 #include "ir/traversal.h"
 #include "ops/description.h"
+#include "spmd/failure_marks.h"
 #include "spmd/spread_update.h"
 
 namespace graphshard {
 namespace {
-
-// Iterators, queues, assertions and their kin fail by design, and a caller may well expect it.
-bool may_end_a_loop(const Node& node) {
-  if (!node.has_attr(kOnceAttr) || !node.is_stateful()) return false;
-  const std::string_view op = node.op();
-  const bool draws = declared_effect(node) == Effect::kDrawsOnce;
-  const bool reports = op.starts_with("Print") || op.find("Summary") != std::string_view::npos;
-  const bool looks_up = op.starts_with("LookupTableFind") || op.ends_with("HashTableV2");
-  return !draws && !reports && !looks_up && op != "Timestamp";
-}
 
 // What a loop does, the regions inside it included.
 struct LoopEffects {
@@ -29,10 +20,13 @@ struct LoopEffects {
     bool has_write = false;
   };
 
-  void add(Function& region) {
+  // A region inside the loop may first run in a later iteration.
+  void add(Function& region, bool is_inner = false) {
     for (const Node* node : region.body().nodes()) {
-      for (Function* inner : regions_of(*node)) add(*inner);
-      may_stop_early |= may_end_a_loop(*node);
+      for (Function* inner : regions_of(*node)) add(*inner, true);
+      // With an epoch, it comes after a write, which must stay even in the first iteration.
+      may_stop_early |=
+          is_inner || node->has_attr(kEpochAttr) ? may_fail(*node) : may_fail_later(*node);
       if (!node->has_attr(kVariableAttr)) continue;
       Accesses& accesses = variables[variable_number(*node)];
       for (const Use use : node->uses()) {
@@ -82,6 +76,7 @@ class LoopExchanges {
 
   void run() {
     hoist();
+    // An error must not lose what the finished iterations added.
     if (!effects_.may_stop_early) sink();
   }
 
