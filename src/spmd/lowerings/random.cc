@@ -159,7 +159,12 @@ void draw_once(NodeLowering& n) {
     }
     if (const auto made = copies.find(&source); made != copies.end())
       return {made->second, value.index};
-    if (source.is_stateful() || has_regions(source) || copies.size() >= kMostCopied)
+    // Each device's list holds only its shards, so what reads one cannot run on the first alone.
+    const auto is_handle = [&](Value input) {
+      return region.partitioning().facts.of(input).is_handle();
+    };
+    if (source.is_stateful() || has_regions(source) || copies.size() >= kMostCopied ||
+        std::any_of(source.inputs().begin(), source.inputs().end(), is_handle))
       return region.get_whole(value);
     Node* copy = copies[&source] = region.local().body().add_copy(source, source.name());
     drop_stale_attrs(*copy);
