@@ -11,8 +11,8 @@ namespace {
 constexpr int kHighestRank = 254;
 
 // The shapes that TensorFlow noted when it built the graph fill the gaps in ours. A noted batch
-// size is not taken, as a model may be fed another.
-void take_noted_shapes(const Node& node, std::span<Facts> results, const Rule& rule) {
+// size is not taken, as a model may be fed another. The others are checked when the output runs.
+void take_noted_shapes(const Node& node, std::span<Facts> results, Rule& rule) {
   std::vector<StaticShape> noted;
   for (size_t r = 0; r < results.size(); ++r) {
     Facts& facts = results[r];
@@ -24,7 +24,9 @@ void take_noted_shapes(const Node& node, std::span<Facts> results, const Rule& r
     if (!facts.has_rank) facts = Facts::of(Dims(hint.dims.size(), Dim::unknown()));
     for (int d = 1; d < facts.rank() && facts.rank() == hint.rank(); ++d) {
       const bool is_whole = rule.factor_of(node.num_inputs() + static_cast<int>(r), d) == kWhole;
-      if (facts.dims[d].is_unknown() && is_whole) facts.dims[d] = hint.dims[d];
+      if (!facts.dims[d].is_unknown() || !is_whole || hint.dims[d].is_unknown()) continue;
+      facts.dims[d] = hint.dims[d];
+      rule.noted_sizes.emplace_back(r, d);
     }
   }
 }

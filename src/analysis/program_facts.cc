@@ -6,8 +6,23 @@
 #include "ops/description.h"
 
 namespace graphshard {
-ProgramFacts::ProgramFacts(const Program& program) : program_(program) {
+ProgramFacts::ProgramFacts(const Program& program) : program_(program), needs_(program) {
   for (const Entry& entry : program.entries) lay_out(*entry.function);
+  infer_all();
+  if (has_false_note()) {
+    // TensorFlow has derived other notes from it.
+    for (const Region& region : regions_) {
+      for (Node* node : region.order) node->remove_attr("_output_shapes");
+    }
+    doubts_.clear();
+    infer_all();
+  }
+  if (first_error_) throw Error(*first_error_);
+  resolve_all();
+  note_elements();
+}
+
+void ProgramFacts::infer_all() {
   std::fill(facts_.begin(), facts_.end(), intern({}));
   do {
     name_inputs();
@@ -16,12 +31,29 @@ ProgramFacts::ProgramFacts(const Program& program) : program_(program) {
   // Inputs that turned out to be equally long leave less to be decided at run time.
   if (equated_ && may_broadcast_ && !first_error_) {
     do {
+      // A walk names all other sizes anew, and what was assumed of the old names needs no check.
+      for (uint32_t id = num_input_symbols_; id < symbols_.size(); ++id)
+        symbols_.at(id).equal_to.reset();
       walk();
     } while (doubted_loop_ || containers_->raised_doubts());
   }
-  if (first_error_) throw Error(*first_error_);
-  resolve_all();
-  note_elements();
+}
+
+// TensorFlow takes the unknown length of a diagonal for the number -1, and computes on with that.
+bool ProgramFacts::has_false_note() const {
+  const auto is_false = [&](Node* node) {
+    if (rule(*node).lowering != "matrices_of_diagonals") return false;
+    const std::vector<StaticShape> noted = node->attr("_output_shapes").shapes();
+    const Dims& sizes = of(node->output()).dims;
+    if (noted.empty() || !noted[0].dims || noted[0].dims->size() != sizes.size()) return false;
+    for (size_t d = sizes.size() - 2; d < sizes.size(); ++d) {
+      if ((*noted[0].dims)[d] >= 0 && !sizes[d].is((*noted[0].dims)[d])) return true;
+    }
+    return !rule(*node).noted_sizes.empty();
+  };
+  return std::any_of(regions_.begin(), regions_.end(), [&](const Region& region) {
+    return std::any_of(region.order.begin(), region.order.end(), is_false);
+  });
 }
 
 void ProgramFacts::lay_out(Function& function) {
@@ -63,10 +95,13 @@ void ProgramFacts::note_elements() {
 
 void ProgramFacts::name_inputs() {
   symbols_ = Symbols();
+  symbols_.restrict_rewrites(
+      [this](Value source, Value tensor) { return needs_.comes_with(*source.node, *tensor.node); });
   for (const Entry& entry : program_.entries) {
-    for (Node* arg : entry.function->args())
+    for (Node* arg : needs_.args_by_need(*entry.function))
       set_and_name(arg->output(), Facts::of(arg->attr(kFedShapeAttr).shape()));
   }
+  num_input_symbols_ = symbols_.size();
 }
 
 void ProgramFacts::walk() {

@@ -7,6 +7,7 @@
 #include "analysis/call_rules.h"
 #include "analysis/container_table.h"
 #include "analysis/program.h"
+#include "analysis/result_needs.h"
 #include "graphshard/error.h"
 #include "ops/rule.h"
 #include "support/memo.h"
@@ -71,6 +72,8 @@ class ProgramFacts {
   void set_and_name(Value value, Facts facts);
 
   void lay_out(Function& function);
+  void infer_all();
+  bool has_false_note() const;
   void name_inputs();
   void walk();
   void walk_region(Function& function);
@@ -86,7 +89,9 @@ class ProgramFacts {
   bool find_if_runs_once(const Node& node) const;
 
   const Program& program_;
+  ResultNeeds needs_;
   Symbols symbols_;
+  uint32_t num_input_symbols_ = 0;
   RegionTree tree_;
   Doubts doubts_;
   std::unique_ptr<ContainerTable> containers_;

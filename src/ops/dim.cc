@@ -88,6 +88,9 @@ bool Symbols::bind(Dim symbol, Dim value, const Graph& graph) {
   const std::optional<uint32_t> id = sole_symbol(symbol);
   if (!id || &symbols_[*id].tensor.node->graph() != &graph) return false;
   if (!value.is_static() && symbols_in(value).back() >= *id) return false;
+  for (const uint32_t source : symbols_in(value)) {
+    if (is_at_hand_ && !is_at_hand_(symbols_[source].tensor, symbols_[*id].tensor)) return false;
+  }
   symbols_[*id].equal_to = value;
   return true;
 }

@@ -4,6 +4,7 @@
 #include <absl/container/inlined_vector.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -60,6 +61,7 @@ class Symbols {
   Symbols();
 
   Dim add(Value tensor, int dimension);
+  uint32_t size() const { return static_cast<uint32_t>(symbols_.size()); }
   Symbol& at(uint32_t id) { return symbols_[id]; }
   const Symbol& at(uint32_t id) const { return symbols_[id]; }
   const Product& symbols_in(Dim dim) const { return products_[dim.product]; }
@@ -75,6 +77,10 @@ class Symbols {
   // Records that two sizes are equal whenever `graph` runs without error. Only a symbol of that
   // graph is rewritten, and only in terms of older ones, which are known by then.
   bool equate(Dim a, Dim b, const Graph& graph);
+  // Says whether `source` is computed in every call that computes `tensor`. If not, no size of
+  // `tensor` is rewritten in terms of it: the call would need more inputs than in the original.
+  using IsAtHand = std::function<bool(Value source, Value tensor)>;
+  void restrict_rewrites(IsAtHand is_at_hand) { is_at_hand_ = std::move(is_at_hand); }
 
   // Grows with each call of `add` or `equate`.
   size_t changes() const { return changes_; }
@@ -91,6 +97,7 @@ class Symbols {
   std::vector<Product> products_;
   absl::flat_hash_map<Product, uint32_t> product_ids_;
   size_t changes_ = 0;
+  IsAtHand is_at_hand_;
 };
 
 }  // namespace graphshard

@@ -17,6 +17,9 @@ inline bool has_kernel(const Node& node, std::string_view device_type) {
   return kernel_priority(node, device_type).has_value();
 }
 
+// Slice, StridedSlice and Pad refuse a higher rank, and so do the slices of checkpoints.
+inline constexpr int kHighestSlicedRank = 8;
+
 // Whether TensorFlow can slice and join tensors of this type. The others stay whole.
 bool can_be_cut(DataType type);
 

@@ -91,7 +91,7 @@ void matrices_of_diagonals(OpContext& c) {
            : margin == 0                    ? length
                                             : Dim::unknown();
   };
-  c.always_lower_with("with_stated_shapes");
+  c.always_lower_with("matrices_of_diagonals");
   const int64_t below = -std::min<int64_t>(high, 0);
   const int64_t above = std::max<int64_t>(low, 0);
   fill_in(rows, c.scalar(3), below, above);

@@ -127,6 +127,10 @@ void OpContext::needs_at_least(Axis axis, int64_t size) {
   if (axis.factor != kWhole) rule_.factors[axis.factor].least = size;
 }
 
+void OpContext::pad_even_if_empty(Axis axis) {
+  if (axis.factor != kWhole) rule_.factors[axis.factor].pads_if_empty = true;
+}
+
 void OpContext::set_factor(int tensor, int dimension, Axis axis) {
   if (axis.factor == kWhole) return;
   Rule::DimFactors& factors = rule_.tensors[tensor];
@@ -141,6 +145,10 @@ void OpContext::bind_dimension(int operand, int dimension, Dim size, Axis axis) 
   if (size != axis.size) {
     if (size.is_static() && axis.size.is_static()) fail_on_shapes();
     equated_ |= symbols_.equate(size, axis.size, node_.graph());
+    // Code that resizes a dimension works from its sizes, so it cannot leave them to the run.
+    if (axis.factor != kWhole && rule_.factors[axis.factor].resizes && !axis.size.is_unknown() &&
+        symbols_.resolve(size) != symbols_.resolve(axis.size))
+      keep_whole(axis);
   }
   set_factor(operand, dimension, axis);
 }

@@ -77,6 +77,7 @@ class OpContext {
   void keep_whole(Axis axis);
   void needs_code(Axis axis);
   void needs_at_least(Axis axis, int64_t size);
+  void pad_even_if_empty(Axis axis);
 
   // Binding tensors. Sizes along one factor must agree, or it is an error.
   Axes operand(int operand);

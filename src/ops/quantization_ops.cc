@@ -25,7 +25,11 @@ void with_given_range(OpContext& c) {
     c.keep_whole(channel[0]);
     for (int r = 1; r < c.num_results() && channel[0].size.scale > 1; ++r) c.result(r, channel);
   }
-  for (const Axis& axis : axes) c.needs_code(axis);
+  for (const Axis& axis : axes) {
+    c.needs_code(axis);
+    // oneDNN's kernels end the process on an empty tensor.
+    if (c.is("Dequantize") || c.is("QuantizeV2")) c.needs_at_least(axis, 1);
+  }
   c.lower_with("kernel");
 }
 

@@ -11,6 +11,7 @@ void drawn_by_rows(OpContext& c) {
   for (const Axis& axis : axes) {
     if (&axis != first) c.keep_whole(axis);
   }
+  c.shape_operand(0, axes);
   c.result(0, axes);
   c.always_lower_with("random");
 }

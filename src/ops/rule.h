@@ -26,6 +26,9 @@ struct Factor {
   bool resizes = false;
   // The least size that the kernel takes. A smaller shard is padded with zeros.
   int64_t least = 0;
+  // Shards are padded even if the whole dimension is empty: the kernel would crash, or leave its
+  // result unset. Other kernels get the empty dimension, and do with it what they did before.
+  bool pads_if_empty = false;
 };
 
 inline constexpr int kWhole = -1;
@@ -69,6 +72,8 @@ struct Rule {
   absl::InlinedVector<int, 2> handles;
   std::vector<DimDetail> details;
   std::vector<ShapeOperand> shape_operands;
+  // The results and dimensions whose sizes are known only from the shapes noted in the file.
+  std::vector<std::pair<int, int>> noted_sizes;
   // Names code in `spmd/lowerings`, which runs if a factor that needs code is split.
   std::string_view lowering;
   bool always_lowers = false;

@@ -10,6 +10,10 @@ void unsorted_segments(OpContext& c) {
   const Axes ids = part(data, 0, c.rank(1));
   c.bind(1, ids);
   for (const Axis& axis : ids) c.reduce(axis, kReduction);
+  // What the kernel picks among NaNs depends on the order of all rows.
+  const bool compares = kReduction == Reduction::kMin || kReduction == Reduction::kMax;
+  for (size_t d = 0; d < ids.size() && compares && is_floating(c.operand_type(0)); ++d)
+    d == 0 ? c.needs_code(ids[d]) : c.keep_whole(ids[d]);
   const Axis segments = c.free(c.scalar(2));
   c.needs_code(segments);
   c.shape_operand(2, {segments});

@@ -1,4 +1,7 @@
+#include <absl/container/flat_hash_set.h>
+
 #include <algorithm>
+#include <array>
 
 #include "ops/families.h"
 
@@ -59,6 +62,42 @@ bool may_differ_if_empty(const Dims& from, const Dims& given, const Dims& to) {
           !std::is_permutation(before.begin(), before.end(), after.begin(), after.end()));
 }
 
+bool is_heavy_op(const OpRow& row) {
+  static const std::array kFamilies = {contraction_ops(), window_ops()};
+  return std::any_of(kFamilies.begin(), kFamilies.end(), [&](const OpFamily& family) {
+    return std::any_of(family.rows.begin(), family.rows.end(),
+                       [&](const OpRow& own) { return own.ops == row.ops; });
+  });
+}
+
+// Whether the result leads to products, convolutions, loops or state, or to many ops of any kind.
+// These are split better if their sizes are known, and weights mostly admit just one size anyway.
+bool leads_to_heavy_work(const Node& reshape) {
+  constexpr size_t kMostVisited = 128;
+  absl::flat_hash_set<const Node*> visited;
+  for (std::vector<const Node*> pending = {&reshape}; !pending.empty();) {
+    const Node& node = *pending.back();
+    pending.pop_back();
+    const OpRow* row = find_op_row(node);
+    if (visited.size() > kMostVisited || node.may_name_functions()) return true;
+    if (row != nullptr && (row->effect == Effect::kWritesVariables || is_heavy_op(*row)))
+      return true;
+    for (const Use use : node.uses()) {
+      if (!use.is_control() && visited.insert(use.user).second) pending.push_back(use.user);
+    }
+  }
+  return false;
+}
+
+// Makes the open size one that only the run gives. If the tensor has elements it is the size that
+// was assumed, so it can be split as before; and if not, any split will do.
+void leave_open_size_to_the_run(OpContext& c, const Dims& given, Axes& result) {
+  Axis& open = result[std::find_if(given.begin(), given.end(), is_open) - given.begin()];
+  if (open.size.is_unknown() || leads_to_heavy_work(c.node())) return;
+  if (!open.minor.is(1)) c.keep_whole(open);
+  open = c.resized(open, Dim::unknown());
+}
+
 // Two dimensions, one on each side, share a factor if each begins a run of the same elements.
 void reshape(OpContext& c) {
   Symbols& symbols = c.symbols();
@@ -90,9 +129,12 @@ void reshape(OpContext& c) {
     }
   }
   c.bind(0, operand);
+  if (const Dims given = c.elements(1); may_differ_if_empty(from, given, to)) {
+    leave_open_size_to_the_run(c, given, result);
+    c.always_lower_with("open_reshape");
+  }
   c.shape_operand(1, result);
   c.result(0, result);
-  if (may_differ_if_empty(from, c.elements(1), to)) c.always_lower_with("open_reshape");
   c.set_linearity(Linearity::kInFirst);
 }
 

@@ -1,6 +1,7 @@
 // A dimension that these ops cut, pad, join or reorder can be split where its bounds are known
 // beforehand: each shard then fetches just the elements that it needs.
 #include "ops/families.h"
+#include "ops/kernels.h"
 #include "ops/slice_geometry.h"
 
 namespace graphshard {
@@ -36,6 +37,14 @@ Axes sliced_axes(OpContext& c, const Axes& source, const std::vector<SliceStep>&
       c.keep_whole(*axis);
     }
     ++axis;
+  }
+  // At such a rank the kernel takes only slices that it need not copy, and a shard's may not be
+  // one.
+  const auto cuts = [](const SliceStep& step) {
+    return step.kind != SliceStep::Kind::kNewAxis && !step.takes_all;
+  };
+  if (source.size() > kHighestSlicedRank && std::any_of(steps.begin(), steps.end(), cuts)) {
+    for (const Axis& each : source) c.keep_whole(each);
   }
   return axes;
 }
@@ -134,6 +143,9 @@ void split_into(OpContext& c, int source, int along_operand, Dims lengths) {
   for (const Dim length : lengths) {
     if (!length.is(-1)) rest = sum_of(rest, c.symbols().multiply(length, -1));
   }
+  // Only the kernel refuses pieces that do not add up.
+  if (!rest.is(0) && std::count(lengths.begin(), lengths.end(), Dim(-1)) != 1)
+    c.keep_whole(axes[along]);
   for (int i = 0; i < c.num_results(); ++i) {
     Axes piece = axes;
     piece[along] = moved(c, axes[along], lengths[i].is(-1) ? rest : lengths[i]);

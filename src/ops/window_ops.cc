@@ -34,6 +34,10 @@ class WindowedOp {
     // On an empty batch, most gradient kernels fail or leave their result unset. oneDNN's
     // convolutions give a wrong shape, and its poolings may end the process.
     c_.needs_at_least(image_[0], 1);
+    // Given the original's own empty batch, a convolution gives the shape that it did there.
+    const bool is_convolution = roles_.filter != WindowRoles::kNone && !roles_.is_per_channel &&
+                                roles_.features[0] == c_.num_operands();
+    if (!is_convolution) c_.pad_even_if_empty(image_[0]);
 
     for (const int tensor : roles_.images) place(tensor, image_);
     for (const int tensor : roles_.features) place(tensor, features_);
@@ -152,6 +156,7 @@ void pool_with_places(OpContext& c) {
     c.keep_whole(axis);
   }
   c.needs_at_least(image[0], 1);
+  c.pad_even_if_empty(image[0]);
   pooled[0] = image[0];
   for (int i = 1; i < c.num_operands(); ++i) c.bind(i, pooled);
   for (int r = 0; r < c.num_results(); ++r) c.result(r, c.num_operands() > 1 ? image : pooled);

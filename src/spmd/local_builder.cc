@@ -2,7 +2,15 @@
 
 #include <algorithm>
 
+#include "ops/kernels.h"
+
 namespace graphshard {
+namespace {
+
+// These have no kernel for Fill or PadV2. Their zero has the bits of an integer's.
+bool is_float8(DataType type) { return type_name(type).starts_with("float8"); }
+
+}  // namespace
 
 void LocalBuilder::work_for(const Node& node) {
   set_scope(node.name());
@@ -166,11 +174,35 @@ Value LocalBuilder::slice(Value tensor, int rank, int dimension, Size begin, Siz
   std::vector<Size> lengths(rank, -1);
   begins[dimension] = begin;
   lengths[dimension] = length;
-  return op("Slice", {tensor, vector(begins), vector(lengths)});
+  return slice(tensor, begins, lengths);
+}
+
+Value LocalBuilder::slice(Value tensor, const std::vector<Size>& begins,
+                          const std::vector<Size>& lengths) {
+  if (std::ssize(begins) <= kHighestSlicedRank)
+    return op("Slice", {tensor, vector(begins), vector(lengths)});
+  // GatherV2 takes any rank.
+  for (int d = 0; d < std::ssize(begins); ++d) {
+    if (begins[d].is(0) && lengths[d].is(-1)) continue;
+    Size end = lengths[d].is(-1) ? local_size(tensor, d) : add(begins[d], lengths[d]);
+    if (!lengths[d].is_static()) end = select(equal(lengths[d], -1), local_size(tensor, d), end);
+    const Value places = op("Range", {scalar(begins[d]), scalar(end), scalar(1)});
+    tensor = op("GatherV2", {tensor, places, integer(d)});
+  }
+  return tensor;
 }
 
 Value LocalBuilder::pad(Value tensor, int rank, int dimension, Size before, Size after) {
   if (before.is(0) && after.is(0)) return tensor;
+  if (rank > kHighestSlicedRank || is_float8(tensor.type())) {
+    const Value shape = op("Shape", {tensor}, {{"out_type", attr::type(DataType::kInt64)}});
+    const Value is_padded =
+        op("Equal", {op("Range", {integer(0), integer(rank), integer(1)}), integer(dimension)});
+    const auto margin = [&](Size length) {
+      return zeros(op("SelectV2", {is_padded, scalar(length), shape}), tensor.type());
+    };
+    return concat({margin(before), tensor, margin(after)}, dimension);
+  }
   std::vector<Size> amounts(2 * static_cast<size_t>(rank), 0);
   amounts[2 * static_cast<size_t>(dimension)] = before;
   amounts[2 * static_cast<size_t>(dimension) + 1] = after;
@@ -178,6 +210,11 @@ Value LocalBuilder::pad(Value tensor, int rank, int dimension, Size before, Size
   // With oneDNN, TensorFlow merges any Pad into a Conv2D after it, as if it padded the image's
   // space.
   return op("PadV2", {tensor, paddings, constant(encode_reals(tensor.type(), {}, {}))});
+}
+
+Value LocalBuilder::zeros(Value shape, DataType type) {
+  if (is_float8(type)) return bitcast(zeros(shape, DataType::kUint8), type);
+  return op("Fill", {shape, constant(encode_reals(type, {}, {}))});
 }
 
 Value LocalBuilder::concat(std::vector<Value> tensors, int dimension) {
@@ -189,6 +226,48 @@ Value LocalBuilder::concat(std::vector<Value> tensors, int dimension) {
 Value LocalBuilder::reduce(std::string_view name, Value tensor,
                            const std::vector<int64_t>& dimensions, bool keep_dims) {
   return op(name, {tensor, integers(dimensions)}, {{"keep_dims", attr::boolean(keep_dims)}});
+}
+
+Value LocalBuilder::select_elements(Value condition, Value if_true, Value if_false, int rank) {
+  constexpr int kHighestSelectedRank = 8;
+  std::vector<Value> operands = {condition, if_true, if_false};
+  if (rank <= kHighestSelectedRank) return op("SelectV2", operands);
+  Value shape = integers({}, DataType::kInt64);
+  for (const Value operand : operands) {
+    shape = op("BroadcastArgs",
+               {shape, op("Shape", {operand}, {{"out_type", attr::type(DataType::kInt64)}})});
+  }
+  for (Value& operand : operands)
+    operand = op("Reshape", {op("BroadcastTo", {operand, shape}), integers({-1})});
+  return op("Reshape", {op("SelectV2", operands), shape});
+}
+
+Value LocalBuilder::bitcast(Value tensor, DataType type) {
+  return op("Bitcast", {tensor}, {{"type", attr::type(type)}});
+}
+
+Value LocalBuilder::hide_shape(Value tensor) {
+  return op("PlaceholderWithDefault", {tensor}, {{"shape", attr::shape({})}});
+}
+
+// Assert prints its operands one after the other, so the message is cut where the numbers go.
+Node* LocalBuilder::require(Value holds, std::string_view message,
+                            const std::vector<Size>& numbers) {
+  std::vector<Value> operands = {holds};
+  for (const Size& number : numbers) {
+    const size_t place = std::min(message.find(" %s"), message.size());
+    operands.insert(operands.end(), {string(message.substr(0, place)), scalar(number)});
+    message.remove_prefix(std::min(place + std::size(" %s"), message.size()));
+  }
+  if (!message.empty()) operands.push_back(string(message));
+  return node("Assert", operands);
+}
+
+Value LocalBuilder::checked(Value tensor, std::span<Node* const> checks) {
+  if (checks.empty()) return tensor;
+  const Value same = op("Identity", {tensor});
+  for (Node* check : checks) same.node->add_control(check);
+  return same;
 }
 
 Value LocalBuilder::exchange(std::string_view name, const std::vector<Value>& inputs, AxisList axes,

@@ -71,11 +71,25 @@ class LocalBuilder : public Builder {
 
   // A length of -1 means the rest.
   Value slice(Value tensor, int rank, int dimension, Size begin, Size length);
+  // Each dimension's `begins` and `lengths`, as above.
+  Value slice(Value tensor, const std::vector<Size>& begins, const std::vector<Size>& lengths);
   // With zeros.
   Value pad(Value tensor, int rank, int dimension, Size before, Size after);
+  Value zeros(Value shape, DataType type);
   Value concat(std::vector<Value> tensors, int dimension);
   Value reduce(std::string_view name, Value tensor, const std::vector<int64_t>& dimensions,
                bool keep_dims);
+
+  // SelectV2, for operands that broadcast to this rank.
+  Value select_elements(Value condition, Value if_true, Value if_false, int rank);
+  Value bitcast(Value tensor, DataType type);
+  // The same tensor, of which TensorFlow's shape inference knows nothing.
+  Value hide_shape(Value tensor);
+
+  // Fails the call unless `holds`. Each %s of the message stands for one of `numbers`.
+  Node* require(Value holds, std::string_view message, const std::vector<Size>& numbers = {});
+  // The same tensor, once the checks have passed.
+  Value checked(Value tensor, std::span<Node* const> checks);
 
   // `bytes` is about the size of `tensor`.
   Value all_reduce(Value tensor, AxisList axes, Reduction reduction, double bytes);

@@ -2,6 +2,7 @@
 
 #include "sharding/reshard_plan.h"
 #include "spmd/spread_update.h"
+#include "spmd/verify_replication.h"
 #include "support/error.h"
 
 namespace graphshard {
@@ -59,6 +60,12 @@ void LocalRegion::define(Value value, Value local, const Layout* layout) {
 void LocalRegion::redefine(Value value, const Shard& shard) {
   shards_of(value).insert(shards_of(value).begin(),
                           {shard.value, partitioning_.pool.intern(shard.layout)});
+}
+
+void LocalRegion::replace(Value value, Value local) {
+  const Layout* layout = shards_of(value)[0].layout;
+  shards_of(value).clear();
+  define(value, local, layout);
 }
 
 const Layout& LocalRegion::layout_of(Value value) const {
@@ -144,10 +151,10 @@ Value LocalRegion::value_of_symbol(uint32_t symbol) {
       std::min_element(shards.begin(), shards.end(), [&](const MadeShard& a, const MadeShard& b) {
         return a.layout->at(d).axes.size() < b.layout->at(d).axes.size();
       });
-  const Value size =
-      builder_.all_reduce(builder_.local_size(source->value, d).value, source->layout->at(d).axes,
-                          Reduction::kAdd, sizeof(int64_t));
-  return symbol_values_[symbol] = size;
+  const Value own = builder_.local_size(source->value, d).value;
+  const AxisList axes = source->layout->at(d).axes;
+  state_varying_axes(own, axes.mask());
+  return symbol_values_[symbol] = builder_.all_reduce(own, axes, Reduction::kAdd, sizeof(int64_t));
 }
 
 Node* LocalRegion::effect_of(const Node& global) const {

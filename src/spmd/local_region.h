@@ -29,6 +29,8 @@ struct Partitioning {
   std::vector<absl::InlinedVector<MadeShard, 1>> shards = {};
   // Seeded random ops by name, so that copies of one in several entries share its stream.
   absl::flat_hash_map<std::string, int64_t> random_streams = {};
+  // The dimensions whose sizes were taken to equal other sizes, by tensor.
+  absl::flat_hash_map<Value, std::vector<int>> equated_sizes = {};
   bool has_loops = false;
 
   // Without the units that do not divide the value's sizes: their symbols may have no value yet.
@@ -72,6 +74,8 @@ class LocalRegion {
   void define(Value value, Value local, const Layout* layout);
   // Makes `value`, from now on, come in this layout.
   void redefine(Value value, const Shard& shard);
+  // Puts `local` in the place of the shard that has just been defined.
+  void replace(Value value, Value local);
   const Layout& layout_of(Value value) const;
   // Reshards if need be. A value from outside the region is resharded out there, once.
   Value get(Value value, const Layout& layout);
@@ -89,6 +93,8 @@ class LocalRegion {
   Node* effect_of(const Node& global) const;
 
   SavedFiles saved_files;
+  // The checks that a size equals another, or else is 1 if it may be broadcast.
+  absl::flat_hash_map<std::tuple<Dim, Dim, bool>, Node*> size_checks;
 
  private:
   absl::InlinedVector<MadeShard, 1>& shards_of(Value value) const;

@@ -1,9 +1,12 @@
 #include "spmd/node_lowering.h"
 
+#include <absl/container/flat_hash_set.h>
+
 #include "ir/call_graph.h"
 #include "ops/description.h"
 #include "spmd/lowerings.h"
 #include "spmd/spread_update.h"
+#include "spmd/verify_replication.h"
 
 namespace graphshard {
 namespace {
@@ -36,6 +39,30 @@ bool is_accumulator(LocalRegion& region, Value value, Node& sum) {
   const std::vector<Node*>& args = region.global().args();
   const auto index = std::find(args.begin(), args.end(), value.node) - args.begin();
   return sole_user(value) == &sum && sole_user(sum.output()) == region.global().results()[index];
+}
+
+// oneDNN's kernels for these differ from TensorFlow's own by more than rounding: in how they round
+// to integers, in what they make of NaN and infinity, or in the shape of an empty result.
+bool differs_with_onednn(const Node& node) {
+  static const absl::flat_hash_set<std::string_view> kOps = {"Conv2D",
+                                                             "Conv2DBackpropFilter",
+                                                             "Conv2DBackpropInput",
+                                                             "Conv3D",
+                                                             "Conv3DBackpropFilterV2",
+                                                             "Conv3DBackpropInputV2",
+                                                             "DepthwiseConv2dNative",
+                                                             "DepthwiseConv2dNativeBackpropFilter",
+                                                             "DepthwiseConv2dNativeBackpropInput",
+                                                             "Dequantize",
+                                                             "MaxPool",
+                                                             "MaxPool3D",
+                                                             "MaxPool3DGrad",
+                                                             "MaxPoolGrad",
+                                                             "QuantizeV2",
+                                                             "Softmax"};
+  // Grappler fuses these with the product before them, and oneDNN's fusion turns NaN into 0.
+  if (node.is("Relu") || node.is("Relu6")) return node.input(0).node->is("BiasAdd");
+  return kOps.contains(node.op());
 }
 
 // Gradients are full of these, and Grappler does not look into segments.
@@ -74,6 +101,8 @@ void NodeLowering::start(Node& node) {
   for (const Node* earlier : node.controls())
     earlier_effects_.push_back(region_.effect_of(*earlier));
   staged_variables_.clear();
+  checks_.clear();
+  kernel_ = nullptr;
   operands.clear();
   results.clear();
 }
@@ -291,13 +320,15 @@ Node* NodeLowering::in_order(Node* stateful) {
 }
 
 Node* NodeLowering::run_kernel() {
-  Node* copy = region_.local().body().add_copy(*node_, node_->name());
+  Node* copy = kernel_ = region_.local().body().add_copy(*node_, node_->name());
   drop_stale_attrs(*copy);
   if (node_->op().ends_with("Call") || !rule_->why_whole.empty())
     copy_functions_named_by(*node_, copy->module());
   for (const Value operand : operands) copy->add_input(operand);
+  for (Node* check : checks_) copy->add_control(check);
+  checks_.clear();
   if (runs_once_) copy->set_attr(kOnceAttr, attr::boolean(true));
-  if (is_heavy()) copy->set_attr(kHeavyAttr, attr::boolean(true));
+  if (is_heavy() || differs_with_onednn(*node_)) copy->set_attr(kHeavyAttr, attr::boolean(true));
   results.resize(copy->num_outputs());
   for (int r = 0; r < std::ssize(results); ++r) results[r] = copy->output(r);
   if (LocalNotes* notes = builder().notes()) {
@@ -310,8 +341,33 @@ Node* NodeLowering::run_kernel() {
   return !earlier_effects_.empty() || is_awaited(*node_) ? in_order(copy) : copy;
 }
 
+// Tells the verifier what it cannot see in the dataflow.
+void NodeLowering::state_kernel_results() {
+  const Partitioning& all = region_.partitioning();
+  uint32_t split_axes = 0;
+  for (const Split& split : assignment_) split_axes |= split.axes.mask();
+  for (int r = 0; r < node_->num_outputs(); ++r) {
+    const int t = result_tensor(r);
+    if (results[r].node != kernel_) continue;
+    if (!facts(t).is_handle()) {
+      // The rule says that a result is the same on all shards of a factor which it lacks.
+      const uint32_t own = layout(t).split_axes() | layout(t).partial_axes();
+      if ((split_axes & ~own) != 0) state_varying_axes(results[r], own);
+    } else if (rule_->lowering == "new_collection" && results[r].type() == DataType::kResource) {
+      // An array or a stack is filled later, with tensors or with the handles of lists.
+      int container = all.facts.containers().root(facts(t).container);
+      for (int depth = 0; depth < all.facts.containers().size(); ++depth) {
+        if (!all.facts.element(container).is_handle()) break;
+        container = all.facts.containers().root(all.facts.element(container).container);
+      }
+      state_varying_axes(results[r], all.layouts.of_variable(container).split_axes());
+    }
+  }
+}
+
 void NodeLowering::define_results() {
   const Partitioning& all = region_.partitioning();
+  if (kernel_ != nullptr) state_kernel_results();
   for (int r = 0; r < node_->num_outputs(); ++r) {
     const int t = result_tensor(r);
     const Value result = node_->output(r);
@@ -319,9 +375,13 @@ void NodeLowering::define_results() {
       if (!is_padded(rule_->factor_of(t, d)) || facts(t).is_handle()) continue;
       results[r] = builder().slice(results[r], rank(t), d, 0, extent(t, d));
     }
-    region_.define(result, results[r],
+    region_.define(result, builder().checked(results[r], checks_),
                    facts(t).is_handle() ? LayoutPool::whole() : tensors_[t].layout);
-    if (!node_->has_attr(kMarkAttr) || facts(t).is_handle()) continue;
+  }
+  check_result_sizes();
+  for (int r = 0; r < node_->num_outputs(); ++r) {
+    const Value result = node_->output(r);
+    if (!node_->has_attr(kMarkAttr) || facts(result_tensor(r)).is_handle()) continue;
     if (all.layouts.is_given(result)) {
       const Layout& given = all.layouts.of(result);
       region_.redefine(result, {region_.get(result, given), given});

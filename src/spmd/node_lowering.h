@@ -44,6 +44,13 @@ class NodeLowering {
   std::vector<Size> local_shape(const ShapeOperand& shape, const Layout* held = nullptr);
   void set_elements(int operand, const std::vector<Size>& elements);
 
+  // Fails the call unless `holds`; see `LocalBuilder::require`. Ask before the kernel runs.
+  void require(Value holds, std::string_view fault, const std::vector<Size>& numbers = {});
+  // The same, unless an operand's dimension has the `expected` size, whose `value` that is.
+  void require_size(int operand, int dimension, Dim expected, Size value);
+  // Gives the value of a size that first appears in a result.
+  void define_new_size(Dim size, Size value);
+
   // The op itself, on `operands`. Its outputs become `results`.
   Node* run_kernel();
   // Places a stateful node among the side effects, after those that came before.
@@ -72,13 +79,19 @@ class NodeLowering {
   void make_partial(int tensor, uint32_t axes);
   bool needs_code() const;
   bool is_padded(int factor) const;
+  Size least_length(int factor);
+  Size broadcast_size(int factor);
   void define_new_sizes();
+  void check_operand_sizes();
+  void check_shape_operand(const ShapeOperand& shape);
+  void check_result_sizes();
   void prepare_operands();
   void stretch(int operand, int dimension);
   Value stage_variable(int operand);
   void unstage_variable(int operand, Value scratch);
   void note_if_whole();
   bool is_heavy() const;
+  void state_kernel_results();
   void define_results();
 
   LocalRegion& region_;
@@ -89,6 +102,8 @@ class NodeLowering {
   Assignment assignment_;
   std::vector<Node*> earlier_effects_;
   std::vector<std::pair<int, Value>> staged_variables_;
+  std::vector<Node*> checks_;  // Those that no node waits for yet.
+  Node* kernel_ = nullptr;
   bool runs_once_ = false;
   bool is_in_order_ = false;
 };

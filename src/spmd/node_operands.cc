@@ -1,6 +1,7 @@
 // How `NodeLowering` makes a node's operands fit the assignment that it has chosen.
 #include "ops/description.h"
 #include "spmd/node_lowering.h"
+#include "spmd/verify_replication.h"
 
 namespace graphshard {
 
@@ -59,38 +60,20 @@ std::vector<Size> NodeLowering::local_shape(const ShapeOperand& shape, const Lay
       continue;
     }
     const Factor& factor = rule_->factors[element.factor];
+    if (factor.resizes && element.size.is_unknown()) continue;  // The lowering knows it.
     Size length =
         b.extent(factor.resizes ? element.size : factor.size, assignment_[element.factor]);
-    if (is_padded(element.factor)) length = b.maximum(length, factor.least);
+    if (is_padded(element.factor)) length = b.maximum(length, least_length(element.factor));
     local[position] = b.multiply(length, b.global_size(element.minor));
   }
   return local;
 }
 
-// A size that first appears in a result follows from a shape operand, or from broadcasting.
-void NodeLowering::define_new_sizes() {
-  LocalBuilder& b = builder();
-  for (const ShapeOperand& shape : rule_->shape_operands) {
-    for (int position = 0; position < std::ssize(shape.elements) && !shape.is_hint; ++position) {
-      const ShapeOperand::Element& element = shape.elements[position];
-      if (element.factor == kWhole || !element.size.is_unknown()) continue;
-      region_.define_size(rule_->factors[element.factor].size, elements(shape.operand)[position]);
-    }
-  }
-  const Symbols& symbols = region_.partitioning().facts.symbols();
-  for (int factor = 0; factor < std::ssize(assignment_); ++factor) {
-    const std::optional<uint32_t> symbol = symbols.sole_symbol(rule_->factors[factor].size);
-    if (!symbol || symbols.at(*symbol).tensor.node != node_ || symbols.at(*symbol).covers.empty())
-      continue;
-    Size size = 1;
-    for (int i = 0; i < node_->num_inputs(); ++i) {
-      if (const int d = rule_->dimension_of(i, factor); d >= 0) {
-        const Size own = b.global_size(sizes(i)[d]);
-        size = size.is(1) ? own : b.select(b.equal(size, 1), own, size);
-      }
-    }
-    region_.define_size(rule_->factors[factor].size, size);
-  }
+// The length that a short shard is padded to.
+Size NodeLowering::least_length(int factor) {
+  const Factor& known = rule_->factors[factor];
+  if (known.pads_if_empty) return known.least;
+  return builder().minimum(known.least, builder().global_size(known.size));
 }
 
 // If the operand turns out to be 1 long, all need the first shard's one row.
@@ -123,15 +106,21 @@ void NodeLowering::prepare_operands() {
                            ? stage_variable(i)
                            : region_.get(node_->input(i), layout(i)));
   }
-  if (!is_split()) return;
+  if (!is_split()) {
+    // Grappler drops a Reshape with just one unknown size if the others are its operand's.
+    if (node_->is("Reshape") && !rule_->shape_operands.empty() && facts(1).has_static_shape())
+      check_shape_operand(rule_->shape_operands[0]);
+    return;
+  }
   define_new_sizes();
+  check_operand_sizes();
   for (const DimDetail& detail : rule_->details) {
     if (detail.may_broadcast) stretch(detail.tensor, detail.dimension);
   }
   for (int factor = 0; factor < std::ssize(assignment_); ++factor) {
     if (!is_padded(factor)) continue;
     const Size length = b.extent(rule_->factors[factor].size, assignment_[factor]);
-    const Size lacking = b.maximum(b.subtract(rule_->factors[factor].least, length), 0);
+    const Size lacking = b.maximum(b.subtract(least_length(factor), length), 0);
     for (int i = 0; i < node_->num_inputs(); ++i) {
       const int d = rule_->dimension_of(i, factor);
       if (d < 0) continue;
@@ -161,6 +150,7 @@ Value NodeLowering::stage_variable(int operand) {
             {"shape", attr::shape({})},
             {"shared_name",
              attr::string(fmt::format("{}/staged", handle.attr("shared_name").string()))}});
+  state_varying_axes(scratch, layout(operand).split_axes());
   in_order(b.node("AssignVariableOp", {scratch, copy}));
   staged_variables_.emplace_back(operand, scratch);
   return scratch;

@@ -3,6 +3,8 @@
 #include "ir/traversal.h"
 #include "spmd/loop_exchanges.h"
 #include "spmd/node_lowering.h"
+#include "spmd/size_checks.h"
+#include "spmd/verify_replication.h"
 
 namespace graphshard {
 namespace {
@@ -35,7 +37,7 @@ Value stand_in_for(LocalRegion& branch, Value output, const Layout& layout) {
     const bool is_free = symbol && symbols.at(*symbol).tensor == output;
     sizes.push_back(is_free ? 0 : b.extent(facts.dims[d], layout.at(d)));
   }
-  return b.op("Fill", {b.vector(sizes), b.constant(encode_reals(output.type(), {}, {}))});
+  return b.zeros(b.vector(sizes), output.type());
 }
 
 void finish_owner(LocalRegion& outer, Node& owner, Node* local,
@@ -46,6 +48,7 @@ void finish_owner(LocalRegion& outer, Node& owner, Node* local,
   if (LocalNotes* notes = outer.builder().notes()) notes->note_kernel(*local, {&owner, {}});
   for (int i = 0; i < owner.num_outputs(); ++i)
     outer.define(owner.output(i), {local->output(i), layouts[i]});
+  for (const Value output : owner.outputs()) check_equated_sizes(outer, output);
 }
 
 // Only the last of the values that no iteration reads matters, so its sum can wait for the end.
@@ -69,6 +72,7 @@ void lower_loop(LocalRegion& outer, Node& loop) {
     inner.define(body.args()[output.index]->output(),
                  {local->add_arg("carried", output.type())->output(), meeting_layout(all, output)});
   }
+  for (int i = 0; i < loop.num_outputs(); ++i) check_equated_sizes(inner, body.args()[i]->output());
   lower_region(inner);
   std::vector<Layout> layouts;
   std::vector<Value> operands;
@@ -143,34 +147,28 @@ void lower_region(LocalRegion& region) {
   }
 }
 
-// Shards are cut by the sizes that an input is known to have. One that lacks them must be an error,
-// as it is in the original, and not lose rows unnoticed.
+Layout layout_of_input(const Partitioning& all, Node& arg) {
+  return all.with_own_units(arg.output(), all.layouts.of(arg.output()));
+}
+
+// Shards are cut by the sizes that an input is known to have, also the shards of what is computed
+// from it. One that lacks them must be an error, and not lose rows unnoticed.
 void take_input(LocalRegion& region, Node& arg, Value fed) {
-  Partitioning& all = region.partitioning();
-  LocalBuilder& b = region.builder();
+  const Partitioning& all = region.partitioning();
+  region.builder().work_for(arg);
   const Facts& facts = all.facts.of(arg.output());
-  const Layout layout = all.with_own_units(arg.output(), all.layouts.of(arg.output()));
-  b.work_for(arg);
-  const StaticShape shape = facts.static_shape();
-  if (!layout.is_whole() || shape != arg.attr(kFedShapeAttr).shape()) {
-    fed = b.op("EnsureShape", {fed}, {{"shape", attr::shape(shape)}});
+  const bool has_fixed_size =
+      std::any_of(facts.dims.begin(), facts.dims.end(), [](Dim size) { return size.is_static(); });
+  if (has_fixed_size || !layout_of_input(all, arg).is_whole()) {
+    fed = region.builder().op("EnsureShape", {fed}, {{"shape", attr::shape(facts.static_shape())}});
   }
   region.define(arg.output(), {fed, {}});
-  for (int d = 0; d < facts.rank(); ++d) {
-    const Symbols& symbols = all.facts.symbols();
-    const std::optional<uint32_t> symbol = symbols.sole_symbol(facts.dims[d]);
-    const bool is_own =
-        symbol && symbols.at(*symbol).tensor == arg.output() && symbols.at(*symbol).dimension == d;
-    if (is_own || facts.dims[d].is_static()) continue;
-    const Size needed = b.global_size(facts.dims[d]);
-    const Value message = b.string(fmt::format(
-        "dimension {} of '{}' does not fit the other inputs; it must be", d, arg.origin().node));
-    Node* check =
-        b.node("Assert", {b.equal(b.local_size(fed, d), needed), message, b.scalar(needed)});
-    fed = b.op("Identity", {fed});
-    fed.node->add_control(check);
-    all.shards[all.facts.number(arg.output())][0].value = fed;
-  }
+}
+
+void split_input(LocalRegion& region, Node& arg) {
+  region.builder().work_for(arg);
+  check_equated_sizes(region, arg.output());
+  const Layout layout = layout_of_input(region.partitioning(), arg);
   if (!layout.is_whole()) region.redefine(arg.output(), {region.get(arg.output(), layout), layout});
 }
 
@@ -179,6 +177,7 @@ Function* lower_entry(Partitioning& all, Function& entry) {
   LocalRegion region(all, entry, *local);
   for (Node* arg : entry.args())
     take_input(region, *arg, local->add_arg(arg->name(), arg->output().type())->output());
+  for (Node* arg : entry.args()) split_input(region, *arg);
   lower_region(region);
   for (const Node* result : entry.results()) {
     region.builder().work_for(*result->input(0).node);
@@ -186,6 +185,21 @@ Function* lower_entry(Partitioning& all, Function& entry) {
   }
   remove_unused(*local);
   return local;
+}
+
+// Each shard may differ between devices only along the axes that its layout names.
+void verify_against_layouts(const Partitioning& all) {
+  const Replication replication(all.local, all.mesh);
+  replication.verify();
+  for (const auto& shards : all.shards) {
+    for (const auto& [value, layout] : shards) {
+      // The layout of a handle is that of its container.
+      if (!value || value.node->is_removed() || value.node->uses().empty() ||
+          value.type() == DataType::kResource || value.type() == DataType::kVariant)
+        continue;
+      replication.verify_value(value, layout->split_axes() | layout->partial_axes());
+    }
+  }
 }
 
 MadeLayouts layouts_made(const Partitioning& all) {
@@ -211,12 +225,14 @@ LocalProgram partition(ProgramFacts& facts, const Layouts& layouts, const Mesh& 
   }
   Partitioning all{facts, layouts, mesh, options, local};
   all.shards.resize(facts.num_values());
+  list_equated_sizes(all);
   const size_t count = options.entries.empty() ? program.entries.size() : options.entries.size();
   for (size_t i = 0; i < count; ++i) {
     const Entry& entry = program.entries[options.entries.empty() ? i : options.entries[i]];
     local.entries.push_back({entry.key, lower_entry(all, *entry.function)});
   }
   if (all.has_loops) move_exchanges_out_of_loops(local, mesh);
+  if (!options.is_trial) verify_against_layouts(all);
   if (made != nullptr) *made = layouts_made(all);
   return local;
 }

@@ -21,8 +21,9 @@ Value keep_own_part(LocalBuilder& b, Value tensor, const Dims& sizes, const Layo
     begins[d] = b.subtract(first, b.begin(sizes[d], from.at(d)));
     lengths[d] = b.extent(sizes[d], split);
   }
-  const Value part = b.op("Slice", {tensor, b.vector(begins), b.vector(lengths)});
-  if (takes_rows && b.notes() != nullptr) b.notes()->note_view(*part.node);
+  const Value part = b.slice(tensor, begins, lengths);
+  if (takes_rows && part.node->is("Slice") && b.notes() != nullptr)
+    b.notes()->note_view(*part.node);
   return part;
 }
 
@@ -72,8 +73,8 @@ Value take_step(LocalBuilder& b, Value tensor, const Dims& sizes, const Layout& 
     case Kind::kMakePartial:
       break;
   }
-  return b.op("SelectV2",
-              {b.equal(b.shard_index(step.axes), 0), tensor, b.number(0, tensor.type())});
+  return b.select_elements(b.equal(b.shard_index(step.axes), 0), tensor, b.number(0, tensor.type()),
+                           static_cast<int>(sizes.size()));
 }
 
 }  // namespace

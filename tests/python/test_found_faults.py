@@ -139,7 +139,7 @@ def test_an_empty_shard_takes_an_open_size_from_the_whole(agrees, shape):
     agrees(halve, "x=a", x=([None, 3, None], floats(shape[0], 3, shape[1])))
 
 
-def test_an_open_size_that_changes_beside_a_zero_fails_the_call(agrees):
+def test_an_open_size_may_change_beside_a_zero(agrees):
     def flatten(x):
         return tf.reshape(x, [tf.shape(x)[0], -1])
 
@@ -150,8 +150,7 @@ def test_an_open_size_that_changes_beside_a_zero_fails_the_call(agrees):
     agrees(flatten, "x=a", x=([None, None, 4], floats(0, 3, 4)))
     agrees(merge, "x=a", x=([None, 3, 4], floats(2, 3, 4)))
     for function, x in [(merge, floats(0, 3, 4)), (flatten, floats(0, 0, 4))]:
-        with pytest.raises(tf.errors.InvalidArgumentError, match="gives an empty tensor a shape"):
-            agrees(function, "x=a", x=([None, x.shape[1] or None, 4], x))
+        agrees(function, "x=a", x=([None, x.shape[1] or None, 4], x))
 
 
 def in_a_loop(draw):

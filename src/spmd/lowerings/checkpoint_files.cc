@@ -1,5 +1,6 @@
 #include "spmd/lowerings/checkpoint_files.h"
 
+#include "spmd/verify_replication.h"
 #include "support/wire.h"
 
 namespace graphshard {
@@ -99,6 +100,7 @@ Size FileCount::is_taken() {
   const Size turn = b.select(b.equal(count, 1), b.shard_index(n_.mesh().splitting_axes()), 1);
   Node* compared = n_.in_order(
       run_on_some_devices(b, turn, {path, saved_.header}, {DataType::kInt64}, compare_header));
+  state_varying_axes(compared->output(), 0);  // The first device's answer stands for all.
   return Size(b.once("Identity", {compared->output()}));
 }
 

@@ -1,6 +1,7 @@
 #include "spmd/lowerings/checkpoint_slices.h"
 
 #include "ir/diagnostics.h"
+#include "ops/kernels.h"
 #include "support/text.h"
 
 namespace graphshard {
@@ -27,6 +28,7 @@ bool can_be_sliced(NodeLowering& n, int tensor, DataType type, const Layout& lay
     return n.builder().may_be_shorter(n.sizes(tensor)[cut.dimension], cut.split, 1);
   };
   return std::find(kTypes.begin(), kTypes.end(), type) != kTypes.end() &&
+         n.rank(tensor) <= kHighestSlicedRank &&
          n.facts(tensor).static_shape().num_elements() > 0 &&
          std::none_of(layout.cuts().begin(), layout.cuts().end(), may_be_empty);
 }

@@ -6,6 +6,7 @@
 #include "spmd/lowerings.h"
 #include "spmd/lowerings/checkpoint_files.h"
 #include "spmd/lowerings/checkpoint_slices.h"
+#include "spmd/verify_replication.h"
 
 namespace graphshard {
 namespace {
@@ -106,6 +107,10 @@ class Restorer {
     Node* reading = n_.in_order(
         run_on_some_devices(b_, turn_, names_.operands(n_.operands[0], batch), types, restore_all));
     if (num_readers_ == 1) b_.once(reading->output());
+    // Readers of the same slice get the same, and what the other devices give is not used.
+    std::vector<int64_t> varying;
+    for (const SlicedTensor& item : batch) varying.push_back(item.layout.split_axes());
+    if (num_readers_ > 1) state_varying_axes(*reading, std::move(varying));
     for (Node* cutting : std::exchange(cuttings_, {})) reading->add_control(cutting);
     for (int i = 0; i < std::ssize(batch); ++i) {
       const auto& [tensor, listed, layout] = batch[i];
@@ -146,7 +151,9 @@ class Restorer {
       begin = b_.vector(begins);
       length = b_.vector(lengths);
     }
-    return b_.op("Slice", {held, begin, length});
+    const Value part = b_.op("Slice", {held, begin, length});
+    state_varying_axes(part, item.layout.split_axes());
+    return part;
   }
 
   NodeLowering& n_;

@@ -1,6 +1,7 @@
 // An index that is out of range for the whole tensor stays so for a shard, and fails as it did.
 #include "ops/variable_ops.h"
 #include "spmd/lowerings.h"
+#include "spmd/lowerings/nan_order.h"
 
 namespace graphshard {
 namespace {
@@ -84,11 +85,11 @@ Value with_trailing(LocalBuilder& b, Value tensor, int count) {
 }
 
 // The indices of other shards become `spare`, and those out of range -1.
-Value redirected(LocalBuilder& b, const LocalIndices& local, Size spare) {
+Value redirected(LocalBuilder& b, const LocalIndices& local, Size spare, int rank) {
   const DataType type = local.offsets.type();
   const Value missing =
-      b.op("SelectV2", {local.is_elsewhere, b.scalar(spare, type), b.integer(-1, type)});
-  return b.op("SelectV2", {local.is_here, local.offsets, missing});
+      b.select_elements(local.is_elsewhere, b.scalar(spare, type), b.integer(-1, type), rank);
+  return b.select_elements(local.is_here, local.offsets, missing, rank);
 }
 
 void gather(NodeLowering& n) {
@@ -97,7 +98,7 @@ void gather(NodeLowering& n) {
   auto batch_dims = static_cast<int>(n.node().attr("batch_dims").integer());
   if (batch_dims < 0) batch_dims += n.rank(1);
   const LocalIndices local = localize(n, n.operands[1], 0, along);
-  const Value indices = redirected(b, local, 0);
+  const Value indices = redirected(b, local, 0, n.rank(1));
   Value rows;
   if (b.may_be_shorter(n.sizes(0)[along], n.split(0, along), 1)) {
     Value source = n.operands[0];
@@ -118,7 +119,7 @@ void gather(NodeLowering& n) {
   for (int d = batch_dims; d < n.rank(0); ++d) {
     if (d != along) mask = b.op("ExpandDims", {mask, b.integer(d < along ? batch_dims : -1)});
   }
-  n.results = {b.op("SelectV2", {mask, rows, b.number(0, rows.type())})};
+  n.results = {b.select_elements(mask, rows, b.number(0, rows.type()), n.rank(n.result_tensor()))};
 }
 
 void gather_nd(NodeLowering& n) {
@@ -128,10 +129,11 @@ void gather_nd(NodeLowering& n) {
   n.operands[1] = redirected(
       b,
       {local.offsets, with_trailing(b, local.is_elsewhere, 1), with_trailing(b, local.is_here, 1)},
-      0);
+      0, n.rank(1));
   infer_attrs_from_inputs(*n.run_kernel());
   const Value is_here = with_trailing(b, local.is_here, n.rank(0) - static_cast<int>(depth));
-  n.results[0] = b.op("SelectV2", {is_here, n.results[0], b.number(0, n.results[0].type())});
+  n.results[0] = b.select_elements(is_here, n.results[0], b.number(0, n.results[0].type()),
+                                   n.rank(n.result_tensor()));
 }
 
 void scatter_nd(NodeLowering& n) {
@@ -168,7 +170,9 @@ void sorted_segments(NodeLowering& n) {
   LocalBuilder& b = n.builder();
   const std::string_view op = n.node().op();
   const int rank = n.rank(0);
-  const Value data = n.operands[0];
+  if (n.sizes(1)[0] != n.sizes(0)[0])
+    n.require_size(1, 0, n.sizes(0)[0], b.global_size(n.sizes(0)[0]));
+  Value data = n.operands[0];
   const Value zero = b.number(0, data.type());
   const auto count = [&](Value ids) { return b.op("SegmentSum", {b.op("OnesLike", {ids}), ids}); };
   const Value counts = count(n.operands[1]);
@@ -179,15 +183,23 @@ void sorted_segments(NodeLowering& n) {
   const auto is_used = [&](Value of) {
     return with_trailing(b, b.cast(of, DataType::kBool), rank - 1);
   };
-  const Value ids = b.slice(n.operands[1], 1, 0, n.begin(0, 0), n.extent(0, 0));
+  Size first = n.begin(0, 0);
+  Size length = n.extent(0, 0);
+  if (is_floating(data.type()) && (op == "SegmentMax" || op == "SegmentMin")) {
+    const Value is_nan = has_nan(b, data, n.split(0, 0).axes);
+    data = gather_rows_if(b, is_nan, data, rank, n.split(0, 0).axes);
+    first = b.select(is_nan, 0, first);
+    length = b.select(is_nan, -1, length);
+  }
+  const Value ids = b.slice(n.operands[1], 1, 0, first, length);
   Value own = for_all_segments(b.op(op == "SegmentMean" ? "SegmentSum" : op, {data, ids}), rank);
   if (op == "SegmentMean") {
     own = b.op("DivNoNan", {own, with_trailing(b, b.cast(counts, data.type()), rank - 1)});
   } else if (op != "SegmentSum") {
     Value neutral =
         b.reduce(op.substr(std::size("Segment") - 1), b.slice(data, rank, 0, 0, 0), {0}, true);
-    if (op != "SegmentProd") neutral = b.op("SelectV2", {is_used(counts), neutral, zero});
-    own = b.op("SelectV2", {is_used(for_all_segments(count(ids), 1)), own, neutral});
+    if (op != "SegmentProd") neutral = b.select_elements(is_used(counts), neutral, zero, rank);
+    own = b.select_elements(is_used(for_all_segments(count(ids), 1)), own, neutral, rank);
   }
   n.results = {own};
 }
@@ -196,16 +208,23 @@ void sorted_segments(NodeLowering& n) {
 void sparse_segments(NodeLowering& n) {
   LocalBuilder& b = n.builder();
   n.operands[0] = b.pad(n.operands[0], n.rank(0), 0, 0, 1);
-  n.operands[1] = redirected(b, localize(n, n.operands[1], 0, 0), n.extent(0, 0));
+  n.operands[1] = redirected(b, localize(n, n.operands[1], 0, 0), n.extent(0, 0), 1);
   n.run_kernel();
 }
 
 // The kernel drops the rows of a negative segment.
 void unsorted_segments(NodeLowering& n) {
   LocalBuilder& b = n.builder();
+  const int rows = n.rank(1) > 0 ? n.rule().factor_of(1, 0) : kWhole;
+  if (rows != kWhole && n.rule().factors[rows].needs_code && !n.split(1, 0).is_whole()) {
+    const AxisList axes = n.split(1, 0).axes;
+    const Value is_nan = has_nan(b, n.operands[0], axes);
+    for (const int i : {0, 1})
+      n.operands[i] = gather_rows_if(b, is_nan, n.operands[i], n.rank(i), axes);
+  }
   const LocalIndices local = localize(n, n.operands[1], n.result_tensor(), 0);
-  n.operands[1] =
-      b.op("SelectV2", {local.is_elsewhere, b.integer(-1, local.offsets.type()), local.offsets});
+  n.operands[1] = b.select_elements(local.is_elsewhere, b.integer(-1, local.offsets.type()),
+                                    local.offsets, n.rank(1));
   infer_attrs_from_inputs(*n.run_kernel());
 }
 

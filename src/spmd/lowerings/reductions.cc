@@ -1,6 +1,7 @@
 #include <limits>
 
 #include "spmd/lowerings.h"
+#include "spmd/lowerings/nan_order.h"
 
 namespace graphshard {
 namespace {
@@ -29,10 +30,11 @@ void mean(NodeLowering& n) {
   }
   const DataType type = n.operands[0].type();
   if (is_complex(type)) count = b.maximum(count, 1);  // Only a real mean of nothing is NaN.
-  const DataType wide = is_integer(type) ? DataType::kInt64 : accumulation_type(type);
+  const bool is_widened = is_integer(type) && type != DataType::kUint64;
+  const DataType wide = is_widened ? DataType::kInt64 : accumulation_type(type);
   Value sum = local_sum(n, b.cast(n.operands[0], wide));
   if (is_integer(type)) {
-    sum = b.op("TruncateDiv", {summed(n, sum), b.scalar(b.maximum(count, 1))});
+    sum = b.op("TruncateDiv", {summed(n, sum), b.scalar(b.maximum(count, 1), wide)});
   } else {
     // Terms that need no rounding to a narrower type can be summed later, with others.
     sum = b.op("RealDiv", {wide == type ? sum : summed(n, sum), b.scalar(count, wide)});
@@ -88,6 +90,10 @@ void arg_extremum(NodeLowering& n) {
   const int d = n.dimension_in(1, 0);
   const AxisList axes = n.split(0, d).axes;
   const double bytes = n.bytes_across(0, d);
+  if (const Dim size = n.sizes(0)[d]; !size.is_static() || size.is(0)) {
+    n.require(b.op("Greater", {b.scalar(b.global_size(size)), b.scalar(0)}),
+              fmt::format("reduction axis {} is empty", d));
+  }
   Value x = n.operands[0];
   if (x.type() == DataType::kBool) x = b.cast(x, DataType::kInt32);
   if (is_floating(x.type())) {
@@ -123,7 +129,19 @@ void top_k(NodeLowering& n) {
   Node* best = b.node("TopKV2", {b.all_gather(own->output(0), axes, last, bytes), b.integer(k)});
   const Value picked = b.op("GatherV2", {places, best->output(1), b.integer(last)},
                             {{"batch_dims", attr::integer(last)}});
-  n.results = {best->output(0), b.cast(picked, n.node().output(1).type())};
+  n.results = {best->output(0), picked};
+  if (is_floating(n.operands[0].type())) {
+    // As a batch of one tensor with a NaN, or of none.
+    const auto as_batch = [&](Value tensor) { return b.op("ExpandDims", {tensor, b.integer(0)}); };
+    const Value shards =
+        rows_if(b, has_nan(b, n.operands[0], axes), true, as_batch(n.operands[0]), last + 2);
+    Node* exact = b.node("TopKV2", {b.all_gather(shards, axes, last + 1, 0), b.integer(k)});
+    for (const int r : {0, 1}) {
+      const Value both = b.concat({exact->output(r), as_batch(n.results[r])}, 0);
+      n.results[r] = b.op("GatherV2", {both, b.integer(0), b.integer(0)});
+    }
+  }
+  n.results[1] = b.cast(n.results[1], n.node().output(1).type());
 }
 
 // Each shard's scan starts from the total of those before it.

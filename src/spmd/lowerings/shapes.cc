@@ -73,7 +73,12 @@ void open_reshape(NodeLowering& n) {
     const Value whole = reshaped_whole(n);
     std::vector<Size> local = n.local_shape(shape);
     for (int d = 0; d < std::ssize(local); ++d) {
-      if (is_unknown(shape.elements[d])) local[d] = b.element(whole, d);
+      if (!is_unknown(shape.elements[d])) continue;
+      local[d] = b.element(whole, d);
+      const Split split = n.split(n.result_tensor(), d);
+      if (split.is_whole()) continue;
+      n.define_new_size(n.sizes(n.result_tensor())[d], local[d]);
+      local[d] = b.extent_of(local[d], split);
     }
     n.set_elements(1, local);
   }
@@ -163,28 +168,29 @@ void diagonal(NodeLowering& n) {
 // For ops some of whose results lack a split factor, and are the same on every shard.
 void kernel(NodeLowering& n) { n.run_kernel(); }
 
-// TensorFlow's shape inference for some ops goes wrong on sizes that it does not know, and a shard
-// has lost those of the whole tensor. Such an op is told the sizes that are not split, or nothing.
-void with_stated_shapes(NodeLowering& n) {
+// TensorFlow's shape inference goes wrong on diagonals whose sizes it does not know, and a shard
+// has lost those of the whole tensor. So it is told the sizes that are not split, or nothing.
+void matrices_of_diagonals(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
   Dims sizes = n.sizes(0);
   for (const Layout::Cut& cut : n.layout(0).cuts()) sizes[cut.dimension] = Dim::unknown();
-  n.operands[0] = n.builder().op("EnsureShape", {n.operands[0]},
-                                 {{"shape", attr::shape(Facts::of(sizes).static_shape())}});
+  const size_t batch_rank = n.rank(n.result_tensor()) - 2;
+  const bool is_known = std::all_of(sizes.begin() + batch_rank, sizes.end(),
+                                    [](Dim size) { return size.is_static(); });
+  n.operands[0] = is_known ? b.op("EnsureShape", {n.operands[0]},
+                                  {{"shape", attr::shape(Facts::of(sizes).static_shape())}})
+                           : b.hide_shape(n.operands[0]);
   n.run_kernel();
 }
 
-Value hide_shape(NodeLowering& n, Value value) {
-  return n.builder().op("PlaceholderWithDefault", {value}, {{"shape", attr::shape({})}});
-}
-
 void with_hidden_shapes(NodeLowering& n) {
-  for (const int i : {0, 1}) n.operands[i] = hide_shape(n, n.operands[i]);
+  for (const int i : {0, 1}) n.operands[i] = n.builder().hide_shape(n.operands[i]);
   n.run_kernel();
 }
 
 void with_hidden_result(NodeLowering& n) {
   n.run_kernel();
-  n.results[0] = hide_shape(n, n.results[0]);
+  n.results[0] = n.builder().hide_shape(n.results[0]);
 }
 
 }  // namespace
@@ -196,7 +202,7 @@ LoweringTable shape_lowerings() {
           {"squeeze", squeeze},
           {"diagonal", diagonal},
           {"kernel", kernel},
-          {"with_stated_shapes", with_stated_shapes},
+          {"matrices_of_diagonals", matrices_of_diagonals},
           {"with_hidden_shapes", with_hidden_shapes},
           {"with_hidden_result", with_hidden_result},
           {"ensure_shape", ensure_shape},

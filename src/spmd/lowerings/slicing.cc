@@ -59,6 +59,10 @@ void slice(NodeLowering& n) {
   std::vector<Size> lengths = n.elements(2);
   for (const int d : fetch_for_steps(
            n, 0, slice_steps(n.node(), n.sizes(0), known_elements(n, 1), known_elements(n, 2)))) {
+    if (!begins[d].is(0) && !is_moved(n, 0, d)) {
+      n.require(n.builder().equal(begins[d], 0),
+                fmt::format("a slice as long as dimension {} begins at %s", d), {begins[d]});
+    }
     begins[d] = 0;
     lengths[d] = -1;
   }
@@ -203,6 +207,15 @@ void pad(NodeLowering& n) {
   n.run_kernel();
 }
 
+// ReverseV2 has no kernel for quantized types.
+Value reversed(LocalBuilder& b, Value tensor, int dimension) {
+  const DataType type = tensor.type();
+  if (!type_name(type).starts_with('q'))
+    return b.op("ReverseV2", {tensor, b.integers({dimension})});
+  const DataType plain = byte_size(type) == 1 ? DataType::kInt8 : DataType::kInt32;
+  return b.bitcast(reversed(b, b.bitcast(tensor, plain), dimension), type);
+}
+
 void mirror_pad(NodeLowering& n) {
   LocalBuilder& b = n.builder();
   const int64_t edge = n.node().attr("mode").string() == "REFLECT" ? 1 : 0;
@@ -220,7 +233,7 @@ void mirror_pad(NodeLowering& n) {
       const Value piece = fetch_for(n, 0, d, outs, [&](Range out) {
         return Range{sum - out.within(margin).end, sum - out.within(margin).begin};
       });
-      return b.op("ReverseV2", {piece, b.integers({d})});
+      return reversed(b, piece, d);
     };
     const Value first = mirrored({0, before}, before + edge);
     const Value middle = fetch_for(n, 0, d, outs, [&](Range out) { return out.shifted(-before); });

@@ -73,12 +73,13 @@ class WindowLowering {
         fetch_patches(window);
       }
     }
+    const auto has_padding = [](const Window& w) { return w.pad_before + w.pad_after > 0; };
+    if (pads_exactly && std::any_of(windows.begin(), windows.end(), has_padding))
+      require_finite_filter();
     if (!image_shape_.empty()) n_.set_elements(roles_.image_shape, image_shape_);
     Node* local = n_.run_kernel();
     // TensorFlow infers the wrong rank for this op if it does not know the image's size.
-    if (local->is("ExtractVolumePatches")) {
-      n_.results[0] = b_.op("PlaceholderWithDefault", n_.results, {{"shape", attr::shape({})}});
-    }
+    if (local->is("ExtractVolumePatches")) n_.results[0] = b_.hide_shape(n_.results[0]);
     if (pads_exactly) {
       local->set_attr("padding", attr::string("VALID"));
       local->remove_attr("explicit_paddings");
@@ -113,6 +114,15 @@ class WindowLowering {
     n_.operands[tensor] =
         fetch_ranges(b_, n_.operands[tensor], n_.rank(tensor), d, n_.sizes(tensor)[d].scale,
                      n_.split(tensor, d), wanted, n_.bytes(tensor));
+  }
+
+  // oneDNN's kernels skip the padding, where zeros times such a weight would give NaN.
+  void require_finite_filter() {
+    const Value filter = n_.operands[roles_.filter];
+    if (!is_floating(filter.type())) return;
+    const Value flags = b_.op("Reshape", {b_.op("IsFinite", {filter}), b_.integers({-1})});
+    n_.require(b_.reduce("All", flags, {0}, false),
+               "a weight is infinite or NaN, which a convolution over a split image cannot take");
   }
 
   // A convolution's padding is just zeros, so it need compute nothing to throw away.
