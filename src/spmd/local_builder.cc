@@ -8,7 +8,11 @@ namespace graphshard {
 namespace {
 
 // These have no kernel for Fill or PadV2. Their zero has the bits of an integer's.
-bool is_float8(DataType type) { return type_name(type).starts_with("float8"); }
+bool is_float8(DataType type) {
+  constexpr DataType kFloat8E5m2{24};
+  constexpr DataType kFloat8E4m3fn{25};
+  return type == kFloat8E5m2 || type == kFloat8E4m3fn;
+}
 
 }  // namespace
 

@@ -27,7 +27,8 @@ inline constexpr std::string_view kPermuteOp = "_Permute";
 inline constexpr std::string_view kOnceAttr = "_once";
 // On a `_once` node: its twins in other entries, if they have the same inputs, must be one node.
 inline constexpr std::string_view kSharedAttr = "_shared";
-// On a product or a convolution that takes a device a millisecond or more.
+// On an op that needs oneDNN's kernel where TensorFlow has that on: a product that takes a device a
+// millisecond or more, or an op whose result would differ.
 inline constexpr std::string_view kHeavyAttr = "_heavy";
 // On an exchange: about how many bytes each device gives it.
 inline constexpr std::string_view kBytesAttr = "_bytes";
