@@ -6,7 +6,7 @@
 #include "ops/description.h"
 
 namespace graphshard {
-ProgramFacts::ProgramFacts(const Program& program) : program_(program), needs_(program) {
+ProgramFacts::ProgramFacts(const Program& program) : program_(program) {
   for (const Entry& entry : program.entries) lay_out(*entry.function);
   infer_all();
   if (has_false_note()) {
@@ -93,13 +93,31 @@ void ProgramFacts::note_elements() {
     elements_.push_back(intern(containers_->element(c)));
 }
 
+ResultNeeds& ProgramFacts::needs_in(Function& function) {
+  std::unique_ptr<ResultNeeds>& needs = needs_[&function];
+  if (needs == nullptr) needs = std::make_unique<ResultNeeds>(function);
+  return *needs;
+}
+
+// Whether each result that needs `node` needs `source` too.
+bool ProgramFacts::is_computed_with(const Node& source, const Node& node) {
+  if (&source.graph() != &node.graph()) return true;
+  ResultNeeds& needs = needs_in(*node.graph().function());
+  return needs.sets().includes(needs.of(source), needs.of(node));
+}
+
 void ProgramFacts::name_inputs() {
   symbols_ = Symbols();
   symbols_.restrict_rewrites(
-      [this](Value source, Value tensor) { return needs_.comes_with(*source.node, *tensor.node); });
+      [this](Value source, Value tensor) { return is_computed_with(*source.node, *tensor.node); });
   for (const Entry& entry : program_.entries) {
-    for (Node* arg : needs_.args_by_need(*entry.function))
-      set_and_name(arg->output(), Facts::of(arg->attr(kFedShapeAttr).shape()));
+    // A size is only ever rewritten in terms of older ones, so the most needed inputs go first.
+    std::vector<Node*> args = entry.function->args();
+    ResultNeeds& needs = needs_in(*entry.function);
+    std::stable_sort(args.begin(), args.end(), [&](const Node* a, const Node* b) {
+      return needs.sets().size(needs.of(*a)) > needs.sets().size(needs.of(*b));
+    });
+    for (Node* arg : args) set_and_name(arg->output(), Facts::of(arg->attr(kFedShapeAttr).shape()));
   }
   num_input_symbols_ = symbols_.size();
 }

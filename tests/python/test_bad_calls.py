@@ -232,6 +232,16 @@ def test_the_error_names_the_op_and_the_sizes(graphshard, tmp_path):
     assert "[4] [and not] [8]" in message
 
 
+@pytest.mark.parametrize("order", [("x", "y"), ("y", "x")])
+def test_an_output_needs_no_input_just_to_check_a_size(graphshard, tmp_path, order):
+    def both(x, y):
+        return tf.tanh(x), tf.add_n([x, y])
+
+    pair = Pair(graphshard, tmp_path, both, dict.fromkeys(order, ROWS), *BOTH)
+    assert pair.sharded.run(pair.names[0], {"x:0": X8}) == pytest.approx(tf.tanh(X8).numpy())
+    pair.assert_both_fail(**rows(8, 4))
+
+
 def test_a_false_stated_size_fails_the_call_and_loses_no_columns(graphshard, tmp_path):
     def narrowed(x, n):
         part = tf.gather(x, tf.range(n + 1)[1:] - 1, axis=1)
