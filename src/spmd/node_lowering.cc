@@ -60,8 +60,6 @@ bool differs_with_onednn(const Node& node) {
                                                              "MaxPoolGrad",
                                                              "QuantizeV2",
                                                              "Softmax"};
-  // Grappler fuses these with the product before them, and oneDNN's fusion turns NaN into 0.
-  if (node.is("Relu") || node.is("Relu6")) return node.input(0).node->is("BiasAdd");
   return kOps.contains(node.op());
 }
 

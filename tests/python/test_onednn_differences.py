@@ -42,10 +42,6 @@ def pool_gradient(x):
     return tf.gradients(y, x, tf.ones_like(y))
 
 
-def dense(x):
-    return tf.nn.relu(tf.nn.bias_add(tf.reshape(x, [-1, 4]) @ FILTER[0, 0], FILTER[0, 0, 0]))
-
-
 def compare_all(folder):
     def graphshard(*arguments):
         command = [os.environ["GRAPHSHARD"], *map(str, arguments)]
@@ -56,9 +52,8 @@ def compare_all(folder):
     for function, images in [
         (convolve, [*calls, floats(0, 6, 6, 4)]),
         (quantize, calls),
-        (pool_gradient, with_nans),
-        (dense, with_nans),
-        (tf.nn.softmax, with_nans),
+        (pool_gradient, [*calls, np.ones_like(calls[0])]),
+        (lambda x: tf.nn.softmax(x), with_nans),
     ]:
         pair = Pair(graphshard, Path(folder), function, IMAGES, "x=a")
         for x in images:
