@@ -240,9 +240,13 @@ LocalProgram partition(ProgramFacts& facts, const Layouts& layouts, const Mesh& 
     const Entry& entry = program.entries[options.entries.empty() ? i : options.entries[i]];
     local.entries.push_back({entry.key, lower_entry(all, *entry.function), entry.is_signature});
   }
-  if (all.has_loops) move_exchanges_out_of_loops(local, mesh);
-  if (mesh.num_devices() > 1) separate_writes_from_failures(local);
   if (!options.is_trial) verify_against_layouts(all);
+  if (all.has_loops) {
+    // This makes some values partial sums, so their layouts no longer hold.
+    move_exchanges_out_of_loops(local, mesh);
+    if (!options.is_trial) Replication(local, mesh).verify();
+  }
+  if (mesh.num_devices() > 1) separate_writes_from_failures(local);
   if (made != nullptr) *made = layouts_made(all);
   return local;
 }
