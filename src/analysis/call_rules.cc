@@ -2,6 +2,8 @@
 
 #include <absl/container/node_hash_map.h>
 
+#include "analysis/compiled.h"
+#include "analysis/compiled_rules.h"
 #include "analysis/program.h"
 #include "ir/call_graph.h"
 #include "ops/op_context.h"
@@ -128,6 +130,8 @@ const CallRules::Summary& CallRules::summary_of(Function& function,
 NodeInference CallRules::infer(Node& node, std::span<const Facts* const> operands,
                                std::span<Facts> results) {
   Function* callee = node.op().ends_with("PartitionedCall") ? called_function(node) : nullptr;
+  if (callee == nullptr && (is_compiled(node) || is_in_jit_scope(node)))
+    return infer_compiled_node(node, operands, results, symbols_, containers_);
   if (callee == nullptr) return infer_node(node, operands, results, symbols_, containers_);
   const bool takes_handles =
       std::any_of(operands.begin(), operands.end(), [](const Facts* f) { return f->is_handle(); });

@@ -4,6 +4,7 @@
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
 #include "ir/verifier.h"
+#include "passes/compiled_calls.h"
 #include "passes/functional_ops.h"
 #include "passes/functionalize.h"
 #include "passes/inline.h"
@@ -61,6 +62,11 @@ class RegionBuilder {
     if (mentions_ != nullptr) mentions_->add(nodes);
   }
 
+  // The region of a TPU cluster runs on TensorFlow's kernels.
+  Compiled mark_within(const Node& owner) const {
+    return mentions_ == nullptr ? Compiled::kNo : compilation_within(owner);
+  }
+
   void modernize(Function& function) {
     if (!modernized_.insert(&function).second) return;
     Graph& body = function.body();
@@ -90,9 +96,17 @@ class RegionBuilder {
         pending.push_back(make_loop(node, depth));
       } else if (nests) {
         make_branches(node, depth);
-      } else if (Function* callee = called_function(node);
-                 callee != nullptr && !stays_a_call(node, *callee)) {
-        add(expand(node, *callee));
+      } else if (Function* callee = called_function(node)) {
+        const Compiled mark = mark_within(node);
+        if (stays_a_call(node, *callee)) {
+          set_compiled(node, mark);
+          continue;
+        }
+        node.remove_attr(kCompiledAttr);
+        const std::vector<Node*> inlined = expand(node, *callee);
+        for (size_t k = 0; mark != Compiled::kNo && k < inlined.size(); ++k)
+          mark_compiled(*inlined[k], mark);
+        add(inlined);
       }
     }
   }
@@ -130,6 +144,9 @@ class RegionBuilder {
         fmt::format("{}/{}", owner.name(), role), "StatefulPartitionedCall", inputs,
         {{"f", attr::function(callee)}, {"Tout", attr::types(results)}});
     made->set_origin(owner.origin());
+    const Compiled mark = mark_within(owner);
+    const bool repeats = mark != Compiled::kNo && functional_op(owner) == "While";
+    set_compiled(*made, repeats ? Compiled::kInLoop : mark);
     return made;
   }
 

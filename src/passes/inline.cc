@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "analysis/compiled.h"
 #include "ir/builder.h"
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
@@ -133,6 +134,11 @@ std::vector<Node*> replace_call(Node& call, decltype(copy_body) bring_body) {
   return std::move(body.nodes);
 }
 
+bool must_stay_a_call(const Node& call, Function& callee) {
+  return callee.attr("_noinline").boolean() || callee.attr(kMustCompileAttr).boolean() ||
+         call.attr(kMustCompileAttr).boolean();
+}
+
 }  // namespace
 
 CopiedBody copy_body(Function& function, const Node& caller, std::span<const Value> args,
@@ -258,7 +264,7 @@ void inline_functions(Module& module, const PassOptions& /*options*/) {
     std::vector<Node*> with_effects;
     for (size_t i = 0; i < pending.size(); ++i) {
       Function* callee = called_function(*pending[i]);
-      if (callee != nullptr && !callee->attr("_noinline").boolean()) {
+      if (callee != nullptr && !must_stay_a_call(*pending[i], *callee)) {
         if (callee->is_stateful()) with_effects.push_back(pending[i]);
         for (Node* copy : inline_call(*pending[i])) pending.push_back(copy);
         continue;

@@ -62,7 +62,8 @@ class InliningCost {
   size_t total_nodes_;
 };
 
-// The pass: inlines every plain call in every graph, except functions marked `_noinline`.
+// The pass: inlines every plain call in every graph, except functions marked `_noinline` and those
+// that XLA is to compile.
 void inline_functions(Module& module, const PassOptions& options);
 
 }  // namespace graphshard

@@ -1,0 +1,209 @@
+#include "analysis/compiled_rules.h"
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+
+#include <algorithm>
+
+#include "analysis/compiled.h"
+#include "ops/description.h"
+#include "support/wire.h"
+
+namespace graphshard {
+namespace {
+
+void describe_approximate_top_k(OpContext& c) {
+  Axes axes = c.operand(0);
+  const int along = c.axis(c.attr("reduction_dimension").integer(), axes.size());
+  const bool gives_k = c.attr("aggregate_to_topk").boolean();
+  axes[along] = OpContext::whole(gives_k ? Dim(c.attr("k").integer()) : Dim::unknown());
+  c.result(0, axes);
+  c.result(1, axes);
+}
+
+void describe_xla_sort(OpContext& c) {
+  c.require_rank(0, 1, INT32_MAX);
+  const Axes axes = c.operand(0);
+  c.keep_whole(axes.back());
+  if (c.num_operands() > 1) c.bind(1, axes);
+  for (int r = 0; r < c.num_results(); ++r) c.result(r, axes);
+}
+
+void describe_reduced_precision(OpContext& c) { c.result(0, c.operand(0)); }
+
+// The result has the batch dimensions, then the others of the left operand, then of the right one.
+void describe_xla_dot(OpContext& c) {
+  const std::string_view numbers = c.attr("dimension_numbers").string();
+  const Axes left = c.operand(0);
+  Axes right = OpContext::whole(c.dims(1));
+  std::vector<bool> left_is_paired(left.size());
+  std::vector<bool> right_is_paired(right.size());
+  // The fields of a DotDimensionNumbers that list the left and the right dimensions are adjacent.
+  const auto pair_up = [&](uint32_t field) {
+    const std::vector<int64_t> of_left = repeated_integers(numbers, field);
+    const std::vector<int64_t> of_right = repeated_integers(numbers, field + 1);
+    if (of_left.size() != of_right.size()) throw NoRule{"its dimensions do not pair up"};
+    Axes paired;
+    for (size_t i = 0; i < of_left.size(); ++i) {
+      const int l = c.axis(of_left[i], left.size());
+      const int r = c.axis(of_right[i], right.size());
+      left_is_paired[l] = right_is_paired[r] = true;
+      paired.push_back(right[r] = left[l]);
+    }
+    return paired;
+  };
+  for (const Axis& contracted : pair_up(1)) c.reduce(contracted, Reduction::kAdd);
+  Axes result = pair_up(3);
+  for (size_t d = 0; d < left.size(); ++d) {
+    if (!left_is_paired[d]) result.push_back(left[d]);
+  }
+  for (size_t d = 0; d < right.size(); ++d) {
+    if (!right_is_paired[d]) result.push_back(right[d] = c.free(right[d].size));
+  }
+  c.bind(1, right);
+  c.result(0, result);
+}
+
+void describe_xla_einsum(OpContext& c) {
+  for (const OpFamily& family : op_families()) {
+    for (const OpRow& row : family.rows) {
+      if (row.ops == "Einsum") return describe_op(row, c);
+    }
+  }
+}
+
+// For the ops that only XLA runs; null for all others.
+DescribeFunction xla_description(std::string_view op) {
+  static const absl::flat_hash_map<std::string_view, DescribeFunction> kDescriptions = {
+      {"ApproxTopK", describe_approximate_top_k},
+      {"XlaDot", describe_xla_dot},
+      {"XlaDotV2", describe_xla_dot},
+      {"XlaEinsum", describe_xla_einsum},
+      {"XlaKeyValueSort", describe_xla_sort},
+      {"XlaReducePrecision", describe_reduced_precision},
+      {"XlaSort", describe_xla_sort},
+  };
+  const auto found = kDescriptions.find(op);
+  return found == kDescriptions.end() ? nullptr : found->second;
+}
+
+NodeInference infer_xla_op(Node& node, DescribeFunction describe,
+                           std::span<const Facts* const> operands, std::span<Facts> results,
+                           Symbols& symbols, Containers& containers) {
+  OpContext context(node, operands, results, symbols, containers);
+  try {
+    describe(context);
+  } catch (const NoRule& refusal) {
+    return infer_whole_node(node, operands, results, symbols, refusal.reason);
+  }
+  for (int r = 0; r < node.num_outputs(); ++r)
+    name_unknown_sizes(node.output(r), results[r], symbols);
+  return {context.finish(), context.equated(), {}};
+}
+
+// The others rely on how TensorFlow's kernel treats ties, NaNs, infinities or bad indices.
+bool keeps_xla_results(std::string_view lowering) {
+  static const absl::flat_hash_set<std::string_view> kLowerings = {"batch_norm",
+                                                                   "batch_norm_grad",
+                                                                   "batch_to_space",
+                                                                   "broadcast_gradient",
+                                                                   "concat",
+                                                                   "cumulative",
+                                                                   "diagonal",
+                                                                   "ensure_shape",
+                                                                   "euclidean_norm",
+                                                                   "kernel",
+                                                                   "mean",
+                                                                   "mirror_pad",
+                                                                   "one_hot",
+                                                                   "open_reshape",
+                                                                   "pad",
+                                                                   "reverse",
+                                                                   "roll",
+                                                                   "slice",
+                                                                   "softmax",
+                                                                   "space_to_batch",
+                                                                   "split",
+                                                                   "strided_slice",
+                                                                   "strided_slice_grad",
+                                                                   "tile",
+                                                                   "window",
+                                                                   "with_hidden_result",
+                                                                   "with_hidden_shapes",
+                                                                   "with_stated_shapes"};
+  return kLowerings.contains(lowering);
+}
+
+// Of all random numbers, only these follow from their place as they do in TensorFlow's kernels.
+bool draws_as_tensorflow(const Node& node, std::span<const Facts* const> operands) {
+  constexpr int64_t kThreeFry = 2;
+  if (!node.is("StatelessRandomUniformV2") || node.attr("dtype").type() != DataType::kFloat)
+    return false;
+  const std::optional<std::vector<int64_t>> algorithm = operands[3]->constant();
+  return algorithm && algorithm->size() == 1 && algorithm->front() != kThreeFry;
+}
+
+void forbid_split(Rule& rule, int factor) {
+  for (Rule::DimFactors& dims : rule.tensors)
+    std::replace(dims.begin(), dims.end(), static_cast<int8_t>(factor), int8_t{kWhole});
+  for (ShapeOperand& shape : rule.shape_operands) {
+    for (ShapeOperand::Element& element : shape.elements) {
+      if (element.factor == factor) element.factor = kWhole;
+    }
+  }
+}
+
+// XLA refuses to scatter into a dimension of size 0.
+void avoid_empty_targets(Rule& rule) {
+  for (Factor& factor : rule.factors) {
+    if (factor.needs_code) factor.least = std::max<int64_t>(factor.least, 1);
+  }
+}
+
+void always_lower(Rule& rule, std::string_view lowering) {
+  rule.lowering = lowering;
+  rule.always_lowers = true;
+}
+
+// The lowerings that this names are in `spmd/lowerings/compiled.cc`.
+void adapt_rule(const Node& node, std::span<const Facts* const> operands, Rule& rule) {
+  const std::string_view lowering = rule.lowering;
+  if (node.op().starts_with("TensorList")) {
+    if (is_compiled(node) && lowering.empty()) always_lower(rule, "compiled_list_access");
+  } else if (lowering == "random") {
+    if (node.is_stateful() || draws_as_tensorflow(node, operands)) return;
+    for (int factor = 0; factor < std::ssize(rule.factors); ++factor) forbid_split(rule, factor);
+    rule.lowering = {};
+    rule.always_lowers = false;
+  } else if (lowering == "gather") {
+    rule.lowering = "compiled_gather";
+  } else if (lowering == "gather_nd") {
+    rule.lowering = "compiled_gather_nd";
+  } else if (lowering == "sparse_cross_entropy") {
+    rule.lowering = "compiled_sparse_cross_entropy";
+  } else if (lowering == "unsorted_segments") {
+    avoid_empty_targets(rule);
+  } else if (lowering == "scatter_nd" || lowering == "update_rows") {
+    if (!is_compiled(node)) return;
+    rule.lowering = "compiled_scatter";
+    avoid_empty_targets(rule);
+  } else if (!keeps_xla_results(lowering)) {
+    for (int factor = 0; factor < std::ssize(rule.factors); ++factor) {
+      if (rule.factors[factor].needs_code) forbid_split(rule, factor);
+    }
+  }
+}
+
+}  // namespace
+
+NodeInference infer_compiled_node(Node& node, std::span<const Facts* const> operands,
+                                  std::span<Facts> results, Symbols& symbols,
+                                  Containers& containers) {
+  if (const DescribeFunction describe = xla_description(node.op()))
+    return infer_xla_op(node, describe, operands, results, symbols, containers);
+  NodeInference inference = infer_node(node, operands, results, symbols, containers);
+  adapt_rule(node, operands, inference.rule);
+  return inference;
+}
+
+}  // namespace graphshard

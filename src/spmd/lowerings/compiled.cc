@@ -1,0 +1,87 @@
+// Where TensorFlow's kernels fail on an index that is out of range, XLA goes on: a read takes the
+// nearest element, a scatter drops the update, and a cross-entropy is NaN.
+#include <limits>
+
+#include "spmd/lowerings.h"
+
+namespace graphshard {
+namespace {
+
+// `last` has the type of `indices`, and is a vector if each index is one.
+Value clamped(LocalBuilder& b, Value indices, Value last) {
+  return b.op("Maximum", {b.op("Minimum", {indices, last}), b.integer(0, indices.type())});
+}
+
+Size last_index(NodeLowering& n, int tensor, int dimension) {
+  return n.builder().subtract(n.builder().global_size(n.sizes(tensor)[dimension]), 1);
+}
+
+// An index of a narrow type may not hold the size that it is compared with.
+Value wide_indices(NodeLowering& n, int operand) {
+  const Value indices = n.operands[operand];
+  return indices.type() == DataType::kInt32 ? indices : n.builder().cast(indices, DataType::kInt64);
+}
+
+void compiled_gather(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const int along = n.node().num_inputs() > 2 ? n.dimension_in(2, 0) : 0;
+  const Value indices = wide_indices(n, 1);
+  n.operands[1] = clamped(b, indices, b.scalar(last_index(n, 0, along), indices.type()));
+  find_lowering("gather")(n);
+}
+
+void compiled_gather_nd(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  std::vector<Size> last(n.sizes(1).back().scale);
+  for (int d = 0; d < std::ssize(last); ++d) last[d] = last_index(n, 0, d);
+  const Value indices = wide_indices(n, 1);
+  n.operands[1] = clamped(b, indices, b.vector(last, indices.type()));
+  find_lowering("gather_nd")(n);
+}
+
+// Counted from this shard's start, the indices of the other shards are out of range too.
+void compiled_scatter(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const bool makes_target = n.node().is("ScatterNd");
+  const int target = makes_target ? n.result_tensor() : 0;
+  const int indices = makes_target ? 0 : 1;
+  const bool names_rows = n.node().op().starts_with("ResourceScatter") &&
+                          !n.node().op().starts_with("ResourceScatterNd");
+  std::vector<Size> begins(names_rows ? 1 : n.sizes(indices).back().scale);
+  for (int d = 0; d < std::ssize(begins); ++d) begins[d] = n.begin(target, d);
+  const DataType type = n.operands[indices].type();
+  n.operands[indices] = b.op("Sub", {n.operands[indices], names_rows ? b.scalar(begins[0], type)
+                                                                     : b.vector(begins, type)});
+  n.run_kernel();
+}
+
+void compiled_sparse_cross_entropy(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const Value labels = n.operands[1];
+  n.operands[1] = clamped(b, labels, b.scalar(last_index(n, 0, 1), labels.type()));
+  const Value is_valid = b.op("Equal", {labels, n.operands[1]});
+  find_lowering("sparse_cross_entropy")(n);
+  const Value nan = b.number(std::numeric_limits<double>::quiet_NaN(), n.results[0].type());
+  n.results[0] = b.op("SelectV2", {is_valid, n.results[0], nan});
+  const Value row_is_valid = b.op("ExpandDims", {is_valid, b.integer(1)});
+  n.results[1] = b.op("SelectV2", {row_is_valid, n.results[1], nan});
+}
+
+void compiled_list_access(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const Value last = b.op("Sub", {b.op("TensorListLength", {n.operands[0]}), b.integer(1)});
+  n.operands[1] = clamped(b, n.operands[1], last);
+  n.run_kernel();
+}
+
+}  // namespace
+
+LoweringTable compiled_lowerings() {
+  return {{"compiled_gather", compiled_gather},
+          {"compiled_gather_nd", compiled_gather_nd},
+          {"compiled_list_access", compiled_list_access},
+          {"compiled_scatter", compiled_scatter},
+          {"compiled_sparse_cross_entropy", compiled_sparse_cross_entropy}};
+}
+
+}  // namespace graphshard
