@@ -2,6 +2,8 @@
 
 #include <cctype>
 
+#include "analysis/compiled.h"
+#include "emit/compiled_groups.h"
 #include "emit/host_work.h"
 #include "ir/call_graph.h"
 #include "ops/kernels.h"
@@ -105,7 +107,9 @@ Node* partitioned_call(Builder& builder, Function& function, const std::vector<V
 Function& FunctionLibrary::add(std::string_view name, const std::function<void(Function&)>& fill) {
   Function& function = *output_.add_function(fmt::format("graphshard_{}", name));
   fill(function);
-  if (target_.has_gpus) move_rest_to_host(function, target_.host);
+  compile_marked_nodes(function, *this);
+  if (target_.has_gpus && !function.attr(kMustCompileAttr).boolean())
+    move_rest_to_host(function, target_.host);
   function.set_attr("_noinline", attr::boolean(true));
   note_statefulness(function);
   return function;

@@ -1,5 +1,7 @@
 #include "emit/region_emitter.h"
 
+#include "analysis/compiled.h"
+#include "emit/compiled_groups.h"
 #include "emit/host_work.h"
 #include "emit/repeats.h"
 
@@ -222,6 +224,7 @@ void RegionEmitter::emit_once(Node& node) {
     made->rename(fmt::format("{}/{}", scope_, node.name()));
     made->set_device(target_.host);
     made->set_inputs(inputs);
+    if (is_compiled(node)) compile_alone(*made, emitter_.library_);
     wait_for(node.controls(), made);
   }
   for (const Value output : node.outputs())

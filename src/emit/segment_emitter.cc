@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "analysis/compiled.h"
+#include "emit/compiled_groups.h"
 #include "emit/host_work.h"
 #include "emit/schedule.h"
 #include "passes/merge_variables.h"
@@ -41,6 +43,8 @@ void add_effects(Function& function, std::vector<Node*> effects) {
 bool needs_best_kernels(std::span<Node* const> nodes) {
   const auto needs = [](Function* region) { return needs_best_kernels(region->body().nodes()); };
   return std::any_of(nodes.begin(), nodes.end(), [&](const Node* node) {
+    if (is_compiled(*node)) return false;
+    if (is_in_jit_scope(*node)) return true;  // Those passes also form XLA's clusters.
     if (!has_regions(*node))
       return node->has_attr(kHeavyAttr) || node->op().starts_with("FusedBatchNorm");
     const std::vector<Function*> regions = regions_of(*node);
@@ -116,6 +120,7 @@ void SegmentEmitter::copy_nodes(std::span<Node* const> nodes, Graph& into, Copie
       if (const auto earlier = copies.members.find(control); earlier != copies.members.end())
         copy->add_control(earlier->second);
     }
+    copy_compilation(*node, *copy);
     if (has_regions(*node)) convert_regions(*node, *copy);
   }
 }

@@ -12,7 +12,7 @@ Lowering find_lowering(std::string_view name) {
     for (const LoweringTable& table :
          {checkpoint_lowerings(), indexing_lowerings(), normalization_lowerings(),
           random_lowerings(), reduction_lowerings(), shape_lowerings(), slicing_lowerings(),
-          window_lowerings()}) {
+          window_lowerings(), compiled_lowerings()}) {
       all.insert(table.begin(), table.end());
     }
     return all;

@@ -16,6 +16,7 @@ Lowering find_lowering(std::string_view name);
 
 // One table for each file of `lowerings/`.
 LoweringTable checkpoint_lowerings();
+LoweringTable compiled_lowerings();
 LoweringTable indexing_lowerings();
 LoweringTable normalization_lowerings();
 LoweringTable random_lowerings();

@@ -1,5 +1,6 @@
 #include "spmd/node_lowering.h"
 
+#include "analysis/compiled.h"
 #include "ir/call_graph.h"
 #include "ops/description.h"
 #include "spmd/lowerings.h"
@@ -51,6 +52,7 @@ bool changes_nothing(const NodeLowering& n) {
 void drop_stale_attrs(Node& copy) {
   for (size_t i = copy.attrs().size(); i-- > 0;) {
     const std::string_view key = copy.attrs()[i].key;
+    if (is_compilation_attr(key)) continue;
     if (key.starts_with('_') && key != "_kernel" && key != kVariableAttr) copy.remove_attr(key);
   }
   copy.set_device("");

@@ -1,6 +1,8 @@
 #include "spmd/partition.h"
 
+#include "analysis/compiled.h"
 #include "ir/traversal.h"
+#include "spmd/compiled_helpers.h"
 #include "spmd/loop_exchanges.h"
 #include "spmd/node_lowering.h"
 
@@ -138,7 +140,9 @@ void lower_region(LocalRegion& region) {
       Node* result = region.local().add_control_result(region.effect_of(*node->controls()[0]));
       if (node->has_attr(kNeededByAttr)) result->set_attr(kNeededByAttr, node->attr(kNeededByAttr));
     } else if (!is_function_arg(*node) && !is_function_result(*node)) {
+      const size_t first_id = region.local().body().id_limit();
       lowering.run(*node);
+      if (is_compiled(*node)) mark_compiled_helpers(region, *node, first_id);
     }
   }
 }
