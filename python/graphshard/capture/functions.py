@@ -118,7 +118,11 @@ def from_callable(function: Any, example: Any, kwargs: Mapping[str, Any]) -> Fun
         call, parameters = function, parameters_of(function)
     else:
         # A copy, so that the user's own calls do not go to the traces that are made here.
-        call = tf.function(function.python_function, autograph=function._autograph)
+        call = tf.function(
+            function.python_function,
+            autograph=function._autograph,
+            jit_compile=function._jit_compile,
+        )
         parameters = parameters_of(function.python_function)
     if isinstance(function, PolymorphicFunction) and function.input_signature is not None:
         return Function(function, parameters, parameters.bind(function.input_signature, {}))
