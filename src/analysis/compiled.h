@@ -14,6 +14,8 @@ inline constexpr std::string_view kMustCompileAttr = "_XlaMustCompile";
 // TensorFlow's: on the nodes of a `jit_scope`, which it compiles if it can.
 inline constexpr std::string_view kMayCompileAttr = "_XlaCompile";
 inline constexpr std::string_view kJitScopeAttr = "_XlaScope";
+// TensorFlow's: Grappler does not fold the node.
+inline constexpr std::string_view kPinnedAttr = "_grappler_do_not_remove";
 // A `Compiled`, on the nodes of a program and of a local program.
 inline constexpr std::string_view kCompiledAttr = "_compiled";
 
@@ -43,7 +45,8 @@ inline bool is_in_jit_scope(const Node& node) {
 
 // The attrs that a node's local copy must keep.
 inline bool is_compilation_attr(std::string_view key) {
-  return key == kCompiledAttr || key == kMayCompileAttr || key == kJitScopeAttr;
+  return key == kCompiledAttr || key == kMayCompileAttr || key == kJitScopeAttr ||
+         key == kPinnedAttr;
 }
 
 }  // namespace graphshard

@@ -19,6 +19,8 @@ void describe_approximate_top_k(OpContext& c) {
   axes[along] = OpContext::whole(gives_k ? Dim(c.attr("k").integer()) : Dim::unknown());
   c.result(0, axes);
   c.result(1, axes);
+  // TensorFlow's loader refuses the op unless it knows the size that is searched.
+  c.always_lower_with("with_stated_shapes");
 }
 
 void describe_xla_sort(OpContext& c) {

@@ -136,7 +136,7 @@ class CompiledGroup {
     for (Node* node : body.nodes()) {
       if (is_function_arg(*node) || is_function_result(*node)) continue;
       node->set_device("");
-      remove_attrs_if(*node, is_compilation_attr);
+      for (const std::string_view key : {kCompiledAttr, kMayCompileAttr}) node->remove_attr(key);
       if (node->is_stateful()) function.add_control_result(node);
     }
     function.set_attr(kMustCompileAttr, attr::boolean(true));
@@ -196,6 +196,7 @@ std::vector<std::vector<Node*>> groups_by_stage(const Graph& graph) {
 void copy_compilation(const Node& local, Node& copy) {
   if (is_compiled(local) && !local.op().starts_with("TensorList")) {
     set_compiled(copy, compiled_mark(local));
+    if (local.has_attr(kPinnedAttr)) copy.set_attr(kPinnedAttr, local.attr(kPinnedAttr));
     if (compiled_mark(local) == Compiled::kInLoop) leave_indices_open(copy);
   } else if (is_in_jit_scope(local) && !local.is_stateful() && copy.device().empty() &&
              !local.is("Slice") && !local.op().starts_with("TensorList")) {

@@ -63,9 +63,7 @@ class RegionBuilder {
   }
 
   // The region of a TPU cluster runs on TensorFlow's kernels.
-  Compiled mark_within(const Node& owner) const {
-    return mentions_ == nullptr ? Compiled::kNo : compilation_within(owner);
-  }
+  bool keeps_compilation() const { return mentions_ != nullptr; }
 
   void modernize(Function& function) {
     if (!modernized_.insert(&function).second) return;
@@ -85,6 +83,7 @@ class RegionBuilder {
       }
     };
     add(region.body().nodes());
+    CompiledCalls calls;
     for (size_t i = 0; i < pending.size(); ++i) {
       Node& node = *pending[i];
       const std::string_view op = functional_op(node);
@@ -97,18 +96,18 @@ class RegionBuilder {
       } else if (nests) {
         make_branches(node, depth);
       } else if (Function* callee = called_function(node)) {
-        const Compiled mark = mark_within(node);
+        const auto compiled = keeps_compilation() ? calls.begin(node) : CompiledCalls::Call();
         if (stays_a_call(node, *callee)) {
-          set_compiled(node, mark);
+          set_compiled(node, compiled.mark);
           continue;
         }
         node.remove_attr(kCompiledAttr);
         const std::vector<Node*> inlined = expand(node, *callee);
-        for (size_t k = 0; mark != Compiled::kNo && k < inlined.size(); ++k)
-          mark_compiled(*inlined[k], mark);
+        calls.mark(compiled, inlined);
         add(inlined);
       }
     }
+    calls.pin_random_ops(region.body());
   }
 
   // Returns the nodes that take the call's place.
@@ -144,7 +143,7 @@ class RegionBuilder {
         fmt::format("{}/{}", owner.name(), role), "StatefulPartitionedCall", inputs,
         {{"f", attr::function(callee)}, {"Tout", attr::types(results)}});
     made->set_origin(owner.origin());
-    const Compiled mark = mark_within(owner);
+    const Compiled mark = keeps_compilation() ? compilation_within(owner) : Compiled::kNo;
     const bool repeats = mark != Compiled::kNo && functional_op(owner) == "While";
     set_compiled(*made, repeats ? Compiled::kInLoop : mark);
     return made;

@@ -4,6 +4,8 @@
 
 #include "ir/builder.h"
 #include "ir/call_graph.h"
+#include "ir/traversal.h"
+#include "passes/functional_ops.h"
 #include "passes/rewriting.h"
 
 namespace graphshard {
@@ -66,19 +68,66 @@ void remove_check(Node& check) {
   infer_attrs_from_inputs(check);
 }
 
+bool must_compile(const Node& owner) {
+  Function* callee = called_function(owner);
+  return owner.attr(kMustCompileAttr).boolean() ||
+         (callee != nullptr && callee->attr(kMustCompileAttr).boolean());
+}
+
+bool is_constant_call(const Node& call) {
+  return !call.is_stateful() &&
+         std::all_of(call.inputs().begin(), call.inputs().end(),
+                     [](Value input) { return skip_identities(input).node->is("Const"); });
+}
+
 }  // namespace
 
 Compiled compilation_within(const Node& owner) {
   if (is_compiled(owner)) return compiled_mark(owner);
-  Function* callee = called_function(owner);
-  const bool must_compile = owner.attr(kMustCompileAttr).boolean() ||
-                            (callee != nullptr && callee->attr(kMustCompileAttr).boolean());
-  return must_compile ? Compiled::kYes : Compiled::kNo;
+  return must_compile(owner) ? Compiled::kYes : Compiled::kNo;
 }
 
-void mark_compiled(Node& node, Compiled mark) {
-  if (node.is("Assert") || node.op().starts_with("CheckNumerics")) return remove_check(node);
-  if (takes_mark(node, mark)) set_compiled(node, mark);
+int CompiledCalls::scope_of(const Node& node) const {
+  const auto found = scopes_.find(&node);
+  return found == scopes_.end() ? 0 : found->second;
+}
+
+CompiledCalls::Call CompiledCalls::begin(const Node& call) {
+  const Compiled mark = compilation_within(call);
+  if (mark == Compiled::kNo) return {};
+  const int outer = scope_of(call);
+  if (outer == kFolded || (!is_compiled(call) && is_constant_call(call))) return {mark, kFolded};
+  return {mark, outer == 0 || must_compile(call) ? ++num_scopes_ : outer};
+}
+
+void CompiledCalls::mark(const Call& call, std::span<Node* const> inlined) {
+  if (call.mark == Compiled::kNo) return;
+  for (Node* node : inlined) {
+    scopes_[node] = call.scope;
+    const bool is_random = node->op().starts_with("Stateless") && functional_op(*node).empty();
+    if (node->is("Assert") || node->op().starts_with("CheckNumerics")) {
+      remove_check(*node);
+    } else if (takes_mark(*node, call.mark) && !(is_random && call.scope == kFolded)) {
+      set_compiled(*node, call.mark);
+      if (is_random) random_ops_.push_back(node);
+    }
+  }
+}
+
+void CompiledCalls::pin_random_ops(const Graph& graph) {
+  if (random_ops_.empty()) return;
+  std::vector<bool> is_foldable(graph.id_limit());
+  for (const Node* node : topological_order(graph)) {
+    const int scope = scope_of(*node);
+    const auto is_known = [&](Value input) {
+      return is_foldable[input.node->id()] && scope_of(*input.node) == scope;
+    };
+    is_foldable[node->id()] = scope != 0 && !node->is_stateful() &&
+                              std::all_of(node->inputs().begin(), node->inputs().end(), is_known);
+  }
+  for (Node* node : random_ops_) {
+    if (!is_foldable[node->id()]) node->set_attr(kPinnedAttr, attr::boolean(true));
+  }
 }
 
 }  // namespace graphshard

@@ -1,9 +1,12 @@
 """What a model compiles with XLA gives XLA's results when it is sharded, and is still split."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from sharding import Loaded, assert_same, export, floats, ints, layouts, shard, with_gradients
+from tensorflow.compiler.mlir.stablehlo import stablehlo
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.core.protobuf import saved_model_pb2
@@ -77,6 +80,14 @@ def xla_only_ops(x):
     )
 
 
+def xla_ops_without_a_rule(x):
+    add = tf.function(lambda a, b: a + b).get_concrete_function(0.0 * x[0, 0], 0.0 * x[0, 0])
+    y = x @ W
+    windows = xla.reduce_window(y, 0.0, add, [1, 2], padding=[[0, 0], [0, 1]])
+    bits = xla.rng_bit_generator(2, tf.constant([1, 2], tf.uint64), [2, 3], tf.uint32)[1]
+    return xla.pad(y, 0.0, [0, 1], [1, 0], [0, 1]), xla.reduce(y, 0.0, [0], add), windows, bits
+
+
 def recurrence(x):
     # The last two iterations read and write past the end.
     def step(t, state, states):
@@ -103,6 +114,8 @@ FUNCTIONS = {
     "ties_and_nans": ties_and_nans,
     "data_dependent_sizes": data_dependent_sizes,
     "xla_only_ops": xla_only_ops,
+    "xla_ops_without_a_rule": xla_ops_without_a_rule,
+    "top_k_of_an_operand": lambda x: tf.math.approx_min_k(x, 2),
     "recurrence": recurrence,
     "differentiated_control_flow": differentiated_control_flow,
 }
@@ -145,14 +158,20 @@ def test_a_compiled_function_in_a_loop(graphshard, tmp_path):
     shard(graphshard, export(tmp_path / "model", loop, BATCH), "2").assert_agrees(*CALLS)
 
 
-@pytest.mark.parametrize("seed_is_inside", [True, False])
-def test_constant_seeds_give_the_originals_numbers_under_each_loader(
-    seed_is_inside, graphshard, tmp_path
-):
-    """A Session folds a compiled function's constants with TensorFlow's kernels."""
-    noisy = compiled(lambda x, seed: x + tf.random.stateless_normal([5, 6], seed))
-    seed = (lambda: (1, 2)) if seed_is_inside else lambda: tf.constant([1, 2])
-    model = export(tmp_path / "model", lambda x: noisy(x, seed()), {"x": X})
+def test_constant_seeds_give_the_originals_numbers_under_each_loader(graphshard, tmp_path):
+    """TensorFlow folds some of these with its own kernels, and a Session more than eager mode."""
+    draw = functools.partial(tf.random.stateless_normal, [5, 6])
+    noisy = compiled(lambda x, seed: x + draw(seed))
+
+    def in_loop(x):
+        seed = tf.constant([7, 8])
+        return tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, y + draw(seed)), (0, x))[1]
+
+    def draws(x):
+        folded = compiled(draw)(tf.constant([5, 6]))
+        return noisy(x, (1, 2)), noisy(x, tf.constant([3, 4])), x + folded, compiled(in_loop)(x)
+
+    model = export(tmp_path / "model", draws, {"x": X})
     sharded = shard(graphshard, model, "2")
     assert_same(Loaded(model)(x=X), Loaded(sharded.path)(x=X))
     loaded = [tf.saved_model.load(str(path)) for path in (model, sharded.path)]
@@ -245,6 +264,22 @@ def test_a_compiled_training_step(flags, training_step, graphshard):
     sharded.assert_agrees(batch, batch, batch)
     assert "MatMul" in compiled_ops(sharded.path)
     assert "MatMul" not in sharded.whole_ops()
+
+
+def test_a_stablehlo_module(graphshard, tmp_path):
+    text = """module { func.func public @main(%x: tensor<5x6xf32>) -> tensor<5x6xf32> {
+        %y = stablehlo.sine %x : tensor<5x6xf32>
+        return %y : tensor<5x6xf32> } }"""
+    module = stablehlo.serialize_portable_artifact_str(text, stablehlo.get_minimum_version())
+    ends = {"Tout": [tf.float32], "Sout": [X.shape], "platforms": ["CPU"]}
+
+    def call(x):
+        return xla.call_module([x @ W], version=9, module=module, **ends)[0] @ W
+
+    model = export(tmp_path / "model", compiled(call), {"x": X})
+    sharded = shard(graphshard, model, "2")
+    sharded.assert_agrees({"x": X})
+    assert sharded.whole_ops() == ["XlaCallModule"]
 
 
 def test_a_jit_scope(graphshard, tmp_path):
