@@ -155,6 +155,10 @@ void forbid_split(Rule& rule, int factor) {
   }
 }
 
+void forbid_all_splits(Rule& rule) {
+  for (int factor = 0; factor < std::ssize(rule.factors); ++factor) forbid_split(rule, factor);
+}
+
 // XLA refuses to scatter into a dimension of size 0.
 void avoid_empty_targets(Rule& rule) {
   for (Factor& factor : rule.factors) {
@@ -172,9 +176,11 @@ void adapt_rule(const Node& node, std::span<const Facts* const> operands, Rule& 
   const std::string_view lowering = rule.lowering;
   if (node.op().starts_with("TensorList")) {
     if (is_compiled(node) && lowering.empty()) always_lower(rule, "compiled_list_access");
+  } else if (node.is("DenseBincount")) {
+    forbid_all_splits(rule);  // For an empty shard, XLA's result has the wrong rank.
   } else if (lowering == "random") {
     if (node.is_stateful() || draws_as_tensorflow(node, operands)) return;
-    for (int factor = 0; factor < std::ssize(rule.factors); ++factor) forbid_split(rule, factor);
+    forbid_all_splits(rule);
     rule.lowering = {};
     rule.always_lowers = false;
   } else if (lowering == "gather") {
