@@ -136,9 +136,11 @@ bool keeps_xla_results(std::string_view lowering) {
   return kLowerings.contains(lowering);
 }
 
-// Of all random numbers, only these follow from their place as they do in TensorFlow's kernels.
-bool draws_as_tensorflow(const Node& node, std::span<const Facts* const> operands) {
+// Whether a shard can draw its own rows: of XLA's random numbers, only these follow from their place
+// in Philox's stream. A draw that Grappler may fold must stay as it is.
+bool can_draw_by_rows(const Node& node, std::span<const Facts* const> operands) {
   constexpr int64_t kThreeFry = 2;
+  if (!node.has_attr(kPinnedAttr)) return false;
   if (!node.is("StatelessRandomUniformV2") || node.attr("dtype").type() != DataType::kFloat)
     return false;
   const std::optional<std::vector<int64_t>> algorithm = operands[3]->constant();
@@ -179,7 +181,7 @@ void adapt_rule(const Node& node, std::span<const Facts* const> operands, Rule& 
   } else if (node.is("DenseBincount")) {
     forbid_all_splits(rule);  // For an empty shard, XLA's result has the wrong rank.
   } else if (lowering == "random") {
-    if (node.is_stateful() || draws_as_tensorflow(node, operands)) return;
+    if (node.is_stateful() || can_draw_by_rows(node, operands)) return;
     forbid_all_splits(rule);
     rule.lowering = {};
     rule.always_lowers = false;

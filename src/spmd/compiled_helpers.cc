@@ -58,7 +58,7 @@ bool is_the_same_in_xla(const Node& helper) {
                                                              "Square",
                                                              "SquaredDifference",
                                                              "Squeeze",
-                                                             "StatelessRandomUniformV2",
+                                                             
                                                              "Sub",
                                                              "Sum",
                                                              "TruncateDiv",
@@ -79,6 +79,8 @@ void mark_compiled_helpers(LocalRegion& region, Node& global, size_t first_id) {
     Node* node = pending.back();
     pending.pop_back();
     if (node->id() < first_id || !seen.insert(node).second) continue;
+    // A shard's draw stands for the op itself.
+    if (node->op().starts_with("StatelessRandom")) set_compiled(*node, Compiled::kYes);
     if (!is_compiled(*node) && is_the_same_in_xla(*node)) set_compiled(*node, Compiled::kOptional);
     for (const Value input : node->inputs()) pending.push_back(input.node);
   }
