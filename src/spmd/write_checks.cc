@@ -1,5 +1,6 @@
 #include "spmd/write_checks.h"
 
+#include "analysis/compiled.h"
 #include "ops/variable_ops.h"
 
 namespace graphshard {
@@ -86,8 +87,8 @@ class WriteChecker {
     const int operand = indices_operand(write_);
     const bool are_vectors = write_.op().find("ScatterNd") != std::string_view::npos;
     if (variable.has_rank && variable.dims.empty()) return false;
-    // A GPU's kernels skip such an index.
-    if (!region_.partitioning().options.for_gpus &&
+    // XLA and a GPU's kernels skip such an index.
+    if (!region_.partitioning().options.for_gpus && !is_compiled(write_) &&
         write_.attr("bad_indices_policy").string() != "IGNORE")
       check_range(variable, operand, are_vectors);
 
