@@ -1,7 +1,9 @@
 #include "spmd/partition.h"
 
+#include "analysis/compiled.h"
 #include "analysis/result_sets.h"
 #include "ir/traversal.h"
+#include "spmd/compiled_helpers.h"
 #include "spmd/failure_marks.h"
 #include "spmd/loop_exchanges.h"
 #include "spmd/node_lowering.h"
@@ -148,6 +150,7 @@ void lower_region(LocalRegion& region) {
       if (node->has_attr(kNeededByAttr)) result->set_attr(kNeededByAttr, node->attr(kNeededByAttr));
     } else if (!is_function_arg(*node) && !is_function_result(*node)) {
       lowering.run(*node);
+      if (is_compiled(*node)) mark_compiled_helpers(region, *node, first_id);
     }
     marks.note(*node, first_id);
   }
