@@ -3,9 +3,11 @@
 #include <thread>
 
 #include "driver/admin_signatures.h"
+#include "driver/device_check.h"
 #include "driver/guard.h"
 #include "driver/large_constants.h"
 #include "driver/memory_limit.h"
+#include "driver/output_marks.h"
 #include "driver/output_model.h"
 #include "driver/planning.h"
 #include "driver/side_files.h"
@@ -145,6 +147,7 @@ class ShardPipeline {
   void read(const ModelSource& source, const ConstantNames& moved) {
     check_side_paths(options_, destination_);
     model_ = read_model(source);
+    refuse_sharded_model(model_);
     if (!options_.dry_run) check_destination(model_, destination_);
     check_side_files_spare(model_, options_);
     choose_signatures(model_, options_.entries);
@@ -214,6 +217,10 @@ class ShardPipeline {
     passes_.convert("emit", *local_.module, [&]() -> Module& {
       replacement_ = replace_graph(model_, entries_, *facts_, local_, target_);
       if (options_.admin_signatures) add_save_signature(model_);
+      mark_as_sharded(model_);
+      forbid_saving_again(model_, program_, entries_);
+      add_device_check(model_, target_, format_of(destination_),
+                       device_sharing_of(program_, entries_, local_, target_));
       return *model_.module;
     });
     passes_.time("write", [&] { write_model(model_, destination_); });

@@ -85,4 +85,17 @@ std::vector<std::string> nodes_named_by(const Model& model) {
   return names;
 }
 
+std::vector<Node*> signature_outputs(const Model& model) {
+  std::vector<Node*> nodes;
+  for (const Signature& signature : model.signatures) {
+    if (signature.key == kInitSignature) continue;
+    for (const Endpoint& output : signature.outputs) {
+      for (const std::string& name : output.tensors)
+        nodes.push_back(model.module->graph().find_tensor(name).node);
+    }
+  }
+  std::erase(nodes, nullptr);
+  return nodes;
+}
+
 }  // namespace graphshard

@@ -15,4 +15,7 @@ std::vector<std::string> nodes_named_by(const Model& model);
 // loader would fail on them.
 void drop_dangling_references(Model& model);
 
+// The nodes of all signatures' outputs, without the init op.
+std::vector<Node*> signature_outputs(const Model& model);
+
 }  // namespace graphshard

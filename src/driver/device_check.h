@@ -1,0 +1,30 @@
+// Makes an output say which devices it needs, wherever it is loaded with fewer.
+//
+// Without soft placement TensorFlow's placer fails, and names the first node that it cannot place.
+// So the graph starts with nodes whose names give the advice. With soft placement the missing
+// devices' work moves to another, where variables of one name become one. So a probe counts the
+// distinct devices before any variable gets a value.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "driver/entry_points.h"
+#include "emit/target.h"
+#include "io/model.h"
+#include "spmd/local_program.h"
+
+namespace graphshard {
+
+// Whether the results stay right when soft placement moves several devices' work to one.
+enum class DeviceSharing : uint8_t { kHarmless, kHarmful };
+
+// It is harmless if all variables are replicated and only loading writes them.
+DeviceSharing device_sharing_of(const Program& program, std::span<const EntryPoint> entries,
+                                const LocalProgram& local, const Target& target);
+
+// For the finished output, whose saver and init op are settled.
+void add_device_check(Model& model, const Target& target, ModelFormat format,
+                      DeviceSharing sharing);
+
+}  // namespace graphshard
