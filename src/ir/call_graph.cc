@@ -4,6 +4,7 @@
 #include <absl/container/flat_hash_set.h>
 
 #include "ir/diagnostics.h"
+#include "support/wire.h"
 
 namespace graphshard {
 namespace {
@@ -42,6 +43,33 @@ Function& function_named(const Node& user, std::string_view name) {
   }
   fail("recursive function calls are not supported: '{}' calls itself{}", again.callee->name(),
        calls);
+}
+
+bool has_symbolic_gradient(const Graph& graph) {
+  const std::vector<Node*> nodes = graph.nodes();
+  return std::any_of(nodes.begin(), nodes.end(),
+                     [](const Node* node) { return node->is("SymbolicGradient"); });
+}
+
+// Adds the gradients that TensorFlow may look up for `reached`. Returns their entries.
+std::string add_gradients(Module& module, std::vector<Function*>& reached) {
+  absl::flat_hash_map<std::string_view, GradientEntry> entries;
+  for (const GradientEntry& entry : gradient_entries(module)) entries[entry.function] = entry;
+  if (entries.empty() || (!has_symbolic_gradient(module.graph()) &&
+                          std::none_of(reached.begin(), reached.end(), [](Function* function) {
+                            return has_symbolic_gradient(function->body());
+                          })))
+    return "";
+  std::string fields;
+  for (size_t next = 0; next < reached.size(); ++next) {
+    const auto entry = entries.extract(reached[next]->name());
+    if (entry.empty()) continue;
+    fields += entry.mapped().field;
+    reached.push_back(entry.mapped().gradient);
+    for (Function* callee : reachable_functions(reached.back()->body().nodes()))
+      reached.push_back(callee);
+  }
+  return fields;
 }
 
 }  // namespace
@@ -130,16 +158,30 @@ void copy_functions_named_by(Node& node, Module& into) {
   }
 }
 
+std::vector<GradientEntry> gradient_entries(const Module& module) {
+  constexpr uint32_t kGradientField = 2;
+  std::vector<GradientEntry> entries;
+  for (WireReader in(module.other_library_fields); in.next();) {
+    if (in.field() != kGradientField) continue;
+    const std::string_view field = in.whole_field();
+    const std::string_view entry = bytes_field(field, kGradientField);
+    if (Function* gradient = module.find_function(bytes_field(entry, 2)))
+      entries.push_back({bytes_field(entry, 1), gradient, field});
+  }
+  return entries;
+}
+
 bool remove_unreachable_functions(Module& module) {
   const std::vector<Function*> all = module.functions();
   if (all.empty()) return false;
-  const std::vector<Function*> reached = reachable_functions(module.graph().nodes());
-  if (reached.size() == all.size()) return false;
+  std::vector<Function*> reached = reachable_functions(module.graph().nodes());
+  std::string gradients = add_gradients(module, reached);
   const absl::flat_hash_set<const Function*> kept(reached.begin(), reached.end());
+  if (kept.size() == all.size()) return false;
   for (Function* function : all) {
     if (!kept.contains(function)) module.remove_function(function);
   }
-  module.other_library_fields.clear();  // Gradient entries could name a function that went.
+  module.other_library_fields = std::move(gradients);  // Others could name a function that went.
   return true;
 }
 

@@ -30,7 +30,16 @@ std::vector<Function*> reachable_functions(std::span<Node* const> nodes);
 // are for no device in particular.
 void copy_functions_named_by(Node& node, Module& into);
 
-// Removes the functions that the top level does not reach. Returns whether any went.
+// A `gradient` entry of the library: SymbolicGradient takes `gradient` for that of `function`.
+struct GradientEntry {
+  std::string_view function;
+  Function* gradient;
+  std::string_view field;  // Encoded, with its tag.
+};
+std::vector<GradientEntry> gradient_entries(const Module& module);
+
+// Removes the functions that the top level does not reach, nor a SymbolicGradient through the
+// library's entries. Returns whether any went.
 bool remove_unreachable_functions(Module& module);
 
 }  // namespace graphshard
