@@ -14,7 +14,7 @@ from graphshard.summaries import Summary
 def load(path: PathLike, *, tags: Names = ()) -> ShardedModel:
     """Loads a sharded SavedModel onto the devices of this process.
 
-    Raises DeviceError if they are too few, where tf.saved_model.load would move the rest to CPU:0.
+    Raises DeviceError if they are too few.
     """
     found = inspect(path, tags=tags)
     if found.format != "SavedModel":

@@ -70,6 +70,12 @@ def shard(
     {"dense*/kernel": "_,model"}; Keras's and DTensor's forms serve too. The other keywords are the
     flags of `graphshard shard`.
     """
+    if isinstance(model, ShardedModel):
+        raise ModelError(
+            "the model is already sharded or lowered. For another mesh, shard the original, and "
+            "give the result this one's weights: new.restore(old.save_checkpoint(prefix)). To "
+            "shard what `lower` returned, give its .path"
+        )
     # A layouts file may name the mesh itself.
     grid = Mesh("") if mesh is None and layouts_file else choose_mesh(mesh, layouts)
     entries = native.entry_fields(feeds, fetches, targets)

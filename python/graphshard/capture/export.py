@@ -10,8 +10,9 @@ import tensorflow as tf
 from graphshard.capture.functions import find_functions
 from graphshard.capture.state import State
 from graphshard.capture.tracing import Trace, trace_all
-from graphshard.errors import UsageError
+from graphshard.errors import ModelError, UsageError
 from graphshard.native import is_path
+from graphshard.runtime.base import SAVE_REFUSAL
 from graphshard.runtime.conventions import write_conventions
 
 
@@ -49,6 +50,8 @@ class LiveModel:
             self.model, self.example_inputs, self.example_kwargs, self.function
         )
         traces = trace_all(functions)
+        if any(SAVE_REFUSAL in trace.concrete.graph.saving_errors for trace in traces.values()):
+            raise ModelError(SAVE_REFUSAL.removeprefix("graphshard: "))
         progress("export")
         signatures = {key: trace.concrete for key, trace in traces.items()}
         state = State(owner if self.checkpoint is None else self.checkpoint, signatures.values())

@@ -6,11 +6,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
 from graphshard.devices import all_nodes, needed_devices
 from graphshard.native import Scratch
 from graphshard.runtime.checkpoints import completed, stored_types, untracked_keys_missing
+
+SAVE_REFUSAL = (
+    "graphshard: it calls a model that is already sharded, whose state would not be saved with it. "
+    "Build on the original model, and shard the result"
+)
+
+
+def forbid_saving_caller() -> None:
+    """Makes tf.saved_model.save refuse the functions that are being traced, if any are."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while graph is not None and graph.building_function:
+        graph.mark_as_unsaveable(SAVE_REFUSAL)
+        graph = graph.outer_graph
 
 
 class Runtime(abc.ABC):

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphshard.devices import all_nodes, require_process_devices
-from graphshard.runtime.base import Runtime
+from graphshard.runtime.base import Runtime, forbid_saving_caller
 
 
 class EagerRuntime(Runtime):
@@ -16,9 +16,12 @@ class EagerRuntime(Runtime):
         require_process_devices(self.devices)
         self._loaded = tf.saved_model.load(str(folder), tags)
         self._has_objects = self.meta.HasField("object_graph_def")
+        self._has_state = any("shared_name" in node.attr for node in all_nodes(self.meta.graph_def))
         self._saver_functions: dict[str, Any] = {}
 
     def call(self, key: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if self._has_state:
+            forbid_saving_caller()
         tensors = {
             name: value if tf.is_tensor(value) else tf.convert_to_tensor(value)
             for name, value in inputs.items()

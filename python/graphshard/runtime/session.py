@@ -13,7 +13,7 @@ from tensorflow.python.saved_model import utils_impl
 
 from graphshard.cluster import read_cluster
 from graphshard.devices import local_count, process_config, require_devices
-from graphshard.runtime.base import Runtime
+from graphshard.runtime.base import Runtime, forbid_saving_caller
 
 
 def master_of(cluster_file: str) -> str:
@@ -91,6 +91,7 @@ class SessionRuntime(Runtime):
         if tf.executing_eagerly():
             results = list(map(tf.constant, signature(*values), types))
         else:
+            forbid_saving_caller()
             # Through `self`, so that the caller's graph keeps the session open.
             results = tf.numpy_function(lambda *x: self._signatures[key](*x), values, types)
             for result, output in zip(results, signature.outputs, strict=True):
