@@ -4,6 +4,7 @@
 
 #include "driver/entry_points.h"
 #include "driver/guard.h"
+#include "driver/output_marks.h"
 #include "driver/variable_sources.h"
 #include "io/entry_points.h"
 #include "io/model_reader.h"
@@ -124,6 +125,7 @@ LowerSummary lower_model(const ModelSource& source, const ModelDestination& dest
   LowerSummary summary;
   Model model;
   passes.time("read", [&] { model = read_model(source); });
+  refuse_sharded_model(model);
   check_destination(model, destination);
   Module& module = *model.module;
   passes.transform("call-gradients", module, [&] { call_gradient_functions(module); });
