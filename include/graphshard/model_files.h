@@ -11,7 +11,8 @@ struct ModelSource {
   std::string path;
   // The prefix of the checkpoint to use, where the model is not a SavedModel with its own.
   std::string checkpoint = {};
-  // Picks one of several meta graphs. By default: the only one, else the one tagged `serve`.
+  // Picks one of several meta graphs. By default: the only one, else the one tagged `serve`,
+  // else the one without tags. An empty string asks for that last one.
   std::vector<std::string> tags = {};
 };
 

@@ -79,7 +79,7 @@ def source_of(
         _core.ModelSource(),
         path=os.fspath(path),
         checkpoint=path_text(checkpoint),
-        tags=comma_list(tags),
+        tags=[""] if tags in ("", [""]) else comma_list(tags),
     )
 
 

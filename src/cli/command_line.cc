@@ -44,11 +44,11 @@ void Command::repeated(const char* names, const char* value, std::vector<std::st
 }
 
 void Command::list(const char* names, const char* value, std::vector<std::string>& into,
-                   const char* help) {
-  const auto keep = [&into](const CLI::results_t& given) {
+                   const char* help, bool keeps_empty_items) {
+  const auto keep = [&into, keeps_empty_items](const CLI::results_t& given) {
     for (const std::string& items : given) {
       for (const std::string_view item : split(items, ',')) {
-        if (!trim(item).empty()) into.emplace_back(trim(item));
+        if (keeps_empty_items || !trim(item).empty()) into.emplace_back(trim(item));
       }
     }
     return true;

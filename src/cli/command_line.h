@@ -33,7 +33,8 @@ class Command {
   void repeated(const char* names, const char* value, std::vector<std::string>& into,
                 const char* help);
   // The same, and each value is split at commas.
-  void list(const char* names, const char* value, std::vector<std::string>& into, const char* help);
+  void list(const char* names, const char* value, std::vector<std::string>& into, const char* help,
+            bool keeps_empty_items = false);
   void positional(const char* name, std::string& into, const char* help);
   // Command lines for the end of --help, each after a line that says what it does.
   void examples(const char* text);

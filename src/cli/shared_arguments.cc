@@ -7,7 +7,8 @@ void add_model_arguments(Command& command, ModelSource& source) {
   command.option("--checkpoint", "PREFIX", source.checkpoint,
                  "The checkpoint with the model's variables");
   command.list("--tags", "A,B", source.tags,
-               "The meta graph to take (default: the only one, else serve)");
+               "The meta graph to take (default: the only one, else serve, else the untagged)",
+               /*keeps_empty_items=*/true);
 }
 
 void add_output_arguments(Command& command, ModelDestination& destination, bool is_required) {

@@ -16,6 +16,7 @@ namespace graphshard {
 namespace {
 
 constexpr std::string_view kCheckScope = "graphshard/device_check";
+constexpr std::string_view kAdviceStart = "graphshard/this-model-needs-";
 
 // What the output asks of the place where it is loaded.
 class DeviceDemand {
@@ -73,7 +74,7 @@ class DeviceDemand {
     } else if (cpus_ > 1) {
       remedy = "call tf.config.set_logical_device_configuration or set ConfigProto.device_count";
     }
-    std::string name = fmt::format("graphshard/this model needs {}/{}", need(), remedy);
+    std::string name = fmt::format("{}{}/{}", kAdviceStart, need(), remedy);
     std::replace(name.begin(), name.end(), ' ', '-');
     return name;
   }
@@ -216,7 +217,7 @@ void add_empty_init_op(Model& model, const Target& target) {
 
 // Whether running the entry once for each device, all on one variable, could change the variable
 // otherwise than running it once.
-bool repeats_writes(const Program& program, Function& entry, bool is_signature) {
+bool repeats_writes(const Program& program, Function& entry, bool is_called) {
   bool reads = false;
   bool assigns_computed_value = false;
   for (const Node* node : with_reachable_nodes(entry.body().nodes())) {
@@ -226,7 +227,7 @@ bool repeats_writes(const Program& program, Function& entry, bool is_signature) 
     for (const Use use : node->uses()) {
       if (declared_effect(*use.user) == Effect::kReadsVariables) {
         reads = true;
-      } else if (is_signature || !use.user->is("AssignVariableOp")) {
+      } else if (is_called || !use.user->is("AssignVariableOp")) {
         return true;
       } else {
         assigns_computed_value |= use.user->input(1).node->num_inputs() > 0;
@@ -245,13 +246,22 @@ DeviceSharing device_sharing_of(const Program& program, std::span<const EntryPoi
       std::any_of(local.variables.begin(), local.variables.end(),
                   [](const ShardedVariable& variable) { return !variable.layout.is_whole(); });
   for (size_t e = 0; e < entries.size() && !is_harmful; ++e)
-    is_harmful = repeats_writes(program, *program.entries[e].function, entries[e].is_signature);
+    is_harmful = repeats_writes(program, *program.entries[e].function,
+                                entries[e].is_signature || entries[e].key == kDefaultsEntry);
   return is_harmful ? DeviceSharing::kHarmful : DeviceSharing::kHarmless;
+}
+
+void remove_device_check(Graph& graph) {
+  for (Node* node : graph.nodes()) {
+    if (node->name().starts_with(kCheckScope) || node->name().starts_with(kAdviceStart))
+      graph.remove(node);
+  }
 }
 
 void add_device_check(Model& model, const Target& target, ModelFormat format,
                       DeviceSharing sharing) {
   Graph& graph = model.module->graph();
+  remove_device_check(graph);
   const DeviceDemand demand(target);
   const std::vector<Node*> advice = add_advice_nodes(graph, demand);
   if (advice.empty()) return;

@@ -23,6 +23,9 @@ enum class DeviceSharing : uint8_t { kHarmless, kHarmful };
 DeviceSharing device_sharing_of(const Program& program, std::span<const EntryPoint> entries,
                                 const LocalProgram& local, const Target& target);
 
+// For an output of `lower` that is rewritten for other devices.
+void remove_device_check(Graph& graph);
+
 // For the finished output, whose saver and init op are settled.
 void add_device_check(Model& model, const Target& target, ModelFormat format,
                       DeviceSharing sharing);

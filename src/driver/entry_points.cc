@@ -4,6 +4,8 @@
 #include <map>
 
 #include "analysis/static_shapes.h"
+#include "driver/initializers.h"
+#include "driver/input_defaults.h"
 #include "io/entry_points.h"
 #include "ir/diagnostics.h"
 #include "support/text.h"
@@ -84,6 +86,10 @@ class EntryFinder {
   std::vector<EntryPoint> run() {
     for (Signature& signature : model_.signatures) add_signature(signature);
     pinned_.check_all_used();
+    const absl::flat_hash_set<Value> fed = fed_tensors(model_);
+    for (EntryPoint& entry : entries_) {
+      if (entry.key == kTrainSignature) add_inputs_of_train_op(entry, fed);
+    }
     if (model_.saver) {
       Saver& saver = *model_.saver;
       const EntryPoint::Input filename{
@@ -109,18 +115,39 @@ class EntryFinder {
              {tensor_named(model_, asset.tensor, "an asset"), StaticShape::of({})},
              &asset.tensor});
       }
-      for (EntryPoint::Input& input : entry.inputs) {
-        const Node* source = input.feed.tensor.node;
-        // A saver's file name has two defaults in a row.
-        for (int i = 0; i < 2 && source->is("PlaceholderWithDefault"); ++i)
-          source = source->input(0).node;
-        if (source->is("Const")) input.default_value = source;
-      }
+      for (EntryPoint::Input& input : entry.inputs)
+        input.default_value = constant_default(input.feed.tensor, fed);
     }
+    for (EntryPoint& entry : default_entries(model_, entries_))
+      entries_.push_back(std::move(entry));
     return std::move(entries_);
   }
 
  private:
+  // It states none: callers feed the signatures' inputs, and other placeholders by their names.
+  void add_inputs_of_train_op(EntryPoint& train, const absl::flat_hash_set<Value>& fed) {
+    ResourceWalk walk(fed);
+    for (const EntryPoint::Output& output : train.outputs) walk.add({output.fetch.node});
+    const auto is_walked = [&](Use use) { return walk.has_visited(use.user); };
+    absl::flat_hash_set<Value> taken;
+    std::vector<EntryPoint::Input> inputs;
+    for (const EntryPoint& entry : entries_) {
+      for (const EntryPoint::Input& input : entry.inputs) {
+        const std::vector<Use> uses = uses_of(input.feed.tensor);
+        if (std::any_of(uses.begin(), uses.end(), is_walked) &&
+            taken.insert(input.feed.tensor).second)
+          inputs.push_back(input);
+      }
+    }
+    for (Node* node : model_.module->graph().nodes()) {
+      if (!node->is("Placeholder") || !walk.has_visited(node)) continue;
+      inputs.push_back({std::string(node->name()),
+                        {node->output(), shape_when_fed(node->output(), {})},
+                        train.new_name()});
+    }
+    train.inputs = std::move(inputs);
+  }
+
   StaticShape shape_when_fed(Value tensor, const Endpoint& endpoint) {
     StaticShape shape;
     if (tensor.node->op().starts_with("Placeholder")) shape = tensor.node->attr("shape").shape();
@@ -167,14 +194,33 @@ class EntryFinder {
   std::vector<EntryPoint> entries_;
 };
 
+// Older files name the train op in a collection.
+void list_train_op_as_signature(Model& model) {
+  const Collection* listed = model.find_collection(kTrainOpCollection);
+  if (listed == nullptr || listed->items().empty() ||
+      model.find_signature(kTrainSignature) != nullptr)
+    return;
+  const std::string key(kTrainSignature);
+  model.add_signature({key, {}, {{key, {std::string(listed->items()[0])}}}});
+}
+
+bool signatures_feed_train_op(const Model& model) {
+  ResourceWalk walk(fed_tensors(model));
+  for (const Endpoint& output : model.find_signature(kTrainSignature)->outputs) {
+    for (const std::string& name : output.tensors)
+      walk.add({model.module->graph().find_tensor(name).node});
+  }
+  return walk.unfed() == nullptr;
+}
+
 }  // namespace
 
 void choose_signatures(Model& model, const EntryOptions& options) {
+  list_train_op_as_signature(model);
   std::vector<std::string> kept = options.signatures;
-  if (add_default_signature(model, options.feeds, options.fetches, options.targets,
-                            options.function)) {
-    kept.emplace_back(kDefaultSignature);
-  }
+  const bool has_new_signature = add_default_signature(model, options.feeds, options.fetches,
+                                                       options.targets, options.function);
+  if (has_new_signature) kept.emplace_back(kDefaultSignature);
   std::vector<std::string_view> keys;
   for (const Signature& signature : model.signatures) {
     if (signature.key != kInitSignature) keys.push_back(signature.key);
@@ -187,10 +233,17 @@ void choose_signatures(Model& model, const EntryOptions& options) {
     fail("the model has no signature: name its inputs and outputs with --feed and --fetch{}",
          model.object_graph.empty() ? "" : ", or a saved function with --function");
   }
+  if (kept.empty()) return;
+  const auto is_kept = [&](std::string_view key) {
+    return std::find(kept.begin(), kept.end(), key) != kept.end();
+  };
   std::erase_if(model.signatures, [&](const Signature& signature) {
-    return !kept.empty() && signature.key != kInitSignature &&
-           std::find(kept.begin(), kept.end(), signature.key) == kept.end();
+    return signature.key != kInitSignature && signature.key != kTrainSignature &&
+           !is_kept(signature.key);
   });
+  if (model.find_signature(kTrainSignature) != nullptr && !is_kept(kTrainSignature) &&
+      (has_new_signature || !signatures_feed_train_op(model)))
+    model.remove_signature(kTrainSignature);
 }
 
 std::vector<int> signature_numbers(std::span<const EntryPoint> entries) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -9,7 +10,8 @@
 
 namespace graphshard {
 
-// One way in which a model is run: a signature, its init op, or its saver's save or restore.
+// One way in which a model is run: a signature, its train op, its init op, its saver's save or
+// restore, or the computing of inputs' defaults.
 struct EntryPoint {
   struct Input {
     std::string key;  // Empty for what only a loader feeds.
@@ -28,9 +30,14 @@ struct EntryPoint {
   bool is_signature;
   std::vector<Input> inputs = {};
   std::vector<Output> outputs = {};
+  std::vector<std::shared_ptr<std::string>> own_names = {};
+
+  // For a tensor that the model names nowhere.
+  std::string* new_name() { return own_names.emplace_back(std::make_shared<std::string>()).get(); }
 };
 
 inline constexpr std::string_view kRestoreEntry = "restore";
+inline constexpr std::string_view kDefaultsEntry = "defaults";
 
 // Applies --signature, --feed, --fetch, --target and --function to the model's signatures.
 void choose_signatures(Model& model, const EntryOptions& options);

@@ -2,8 +2,10 @@
 
 #include <cctype>
 
+#include "driver/default_saver.h"
 #include "driver/guard.h"
 #include "driver/pass_list.h"
+#include "io/checkpoint_reader.h"
 #include "io/entry_points.h"
 #include "io/model_reader.h"
 #include "io/model_writer.h"
@@ -126,6 +128,10 @@ OptSummary opt(const ModelSource& source, const ModelDestination& destination,
       manager.transform(pass.name, module, [&] { run_keeping_nodes(pass, module, pass_options); });
     }
     if (!passes.empty()) drop_dangling_references(model);
+    // A SavedModel cannot hold a V1 checkpoint in shards, so that is converted.
+    if (format_of(destination) == ModelFormat::kSavedModel && is_v1_checkpoint(model.checkpoint) &&
+        !std::filesystem::is_regular_file(model.checkpoint))
+      update_restore_ops(module.graph());
     summary.after = graph_size(module);
     manager.time("write", [&] { write_model(model, destination); });
     manager.report();

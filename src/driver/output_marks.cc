@@ -26,24 +26,29 @@ bool is_device_function(const Function& function) {
          has_part(function.name(), "graphshard_entry");
 }
 
-// The mark is gone after pruning, and the first release wrote none. `lower` writes such functions
-// too, but passes them no variable, and gives their calls other names.
+bool names_variable(const Node& node) {
+  return node.is("VarHandleOp") && node.attr("shared_name").string() != kAnonymousVariable;
+}
+
+bool is_call_of_entry(const Node& node) {
+  if (!node.name().starts_with("sharded_") && !node.name().starts_with("graphshard/entry"))
+    return false;
+  const Function* callee = called_function(node);
+  return callee != nullptr && is_device_function(*callee);
+}
+
+// The mark is gone after pruning and in a model that calls the output, and the first release wrote
+// none. `lower` writes device functions too, but with no variable in them, and under other calls.
 bool has_sharded_calls(Module& module) {
-  const auto names_variable = [](const Node& node) {
-    return node.is("VarHandleOp") && node.attr("shared_name").string() != kAnonymousVariable;
-  };
-  bool has_device_functions = false;
-  for (Function* function : module.functions()) {
-    if (!is_device_function(*function)) continue;
+  std::vector<Function*> functions = module.functions();
+  std::erase_if(functions, [](const Function* function) { return !is_device_function(*function); });
+  if (functions.empty()) return false;
+  for (Function* function : functions) {
     if (any_node(function->body(), names_variable)) return true;
-    has_device_functions = true;
   }
-  return has_device_functions && any_node(module.graph(), [](const Node& node) {
-           const bool is_entry =
-               node.name().starts_with("sharded_") || node.name().starts_with("graphshard/entry");
-           const Function* callee = is_entry ? called_function(node) : nullptr;
-           return callee != nullptr && is_device_function(*callee);
-         });
+  const std::vector<Node*> nodes = all_nodes(module);
+  return std::any_of(nodes.begin(), nodes.end(),
+                     [](const Node* node) { return is_call_of_entry(*node); });
 }
 
 bool has_weights(const Program& program, std::span<const EntryPoint> entries) {
@@ -69,21 +74,17 @@ void mark_as_sharded(Model& output) {
 void refuse_sharded_model(Model& model) {
   if (model.module->graph().find(kShardedMark) == nullptr && !has_sharded_calls(*model.module))
     return;
-  if (!model.object_graph.empty()) {
-    fail(
-        "it calls a model that is already sharded, and cannot be rewritten. Build it on the "
-        "original "
-        "of that model, and shard the result");
-  }
-  const bool has_checkpoint = !model.checkpoint.empty();
-  const bool shows_flag = has_checkpoint || model.format != ModelFormat::kSavedModel;
+  // A model that calls the output has an object graph, and none of the output's weights.
+  const bool is_caller = !model.object_graph.empty();
+  std::string checkpoint = is_caller ? "" : model.checkpoint.string();
+  if (checkpoint.empty() && (is_caller || model.format != ModelFormat::kSavedModel))
+    checkpoint = "PREFIX";
   fail(
-      "the model is already sharded, and cannot be rewritten again. Shard the original{}:\n"
-      "  graphshard shard ORIGINAL{}{} -o OUT --mesh MESH",
-      shows_flag ? ", with this model's checkpoint" : "", shows_flag ? " --checkpoint " : "",
-      has_checkpoint ? model.checkpoint.string()
-      : shows_flag   ? "PREFIX"
-                     : "");
+      "{} already sharded, and cannot be rewritten again. Shard the original{}:\n"
+      "  graphshard shard ORIGINAL{} -o OUT --mesh MESH",
+      is_caller ? "it calls a model that is" : "the model is",
+      checkpoint.empty() ? "" : ", with the sharded model's checkpoint",
+      checkpoint.empty() ? "" : " --checkpoint " + checkpoint);
 }
 
 // tf.saved_model.save traces the gradient that `_gradient_op_type` names, for each node of each

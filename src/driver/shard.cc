@@ -4,16 +4,20 @@
 
 #include "driver/admin_signatures.h"
 #include "driver/device_check.h"
+#include "driver/gradient_library.h"
 #include "driver/guard.h"
+#include "driver/input_defaults.h"
 #include "driver/large_constants.h"
 #include "driver/memory_limit.h"
 #include "driver/output_marks.h"
 #include "driver/output_model.h"
 #include "driver/planning.h"
 #include "driver/side_files.h"
+#include "driver/unlisted_ops.h"
 #include "driver/user_layouts.h"
 #include "driver/variable_sources.h"
 #include "graphshard/shard.h"
+#include "io/captures.h"
 #include "io/model_reader.h"
 #include "io/model_writer.h"
 #include "ir/call_graph.h"
@@ -73,6 +77,23 @@ void drop_other_functions(Program& program) {
   const absl::flat_hash_set<const Function*> kept(reached.begin(), reached.end());
   for (Function* function : program.module->functions()) {
     if (!kept.contains(function)) program.module->remove_function(function);
+  }
+}
+
+// Each entry has its own copy of such an iterator, and no name can make them one.
+void merge_one_shot_iterators(Graph& output) {
+  absl::flat_hash_map<std::string_view, Node*> firsts;
+  for (Node* node : output.nodes()) {
+    if (!node->is("OneShotIterator") || !node->origin().function.empty()) continue;
+    // What follows it must still wait for what it did.
+    for (const Use use : std::vector(node->uses().begin(), node->uses().end())) {
+      for (Node* earlier : node->controls()) use.user->add_control(earlier);
+    }
+    node->clear_controls();
+    const auto [first, is_new] = firsts.try_emplace(node->origin().node, node);
+    if (is_new) continue;
+    output.replace_all_uses(node, first->second);
+    output.remove(node);
   }
 }
 
@@ -148,8 +169,11 @@ class ShardPipeline {
     check_side_paths(options_, destination_);
     model_ = read_model(source);
     refuse_sharded_model(model_);
+    remove_device_check(model_.module->graph());
     if (!options_.dry_run) check_destination(model_, destination_);
     check_side_files_spare(model_, options_);
+    merge_mirrored_variables(model_);
+    gradients_.take_from(*model_.module);
     choose_signatures(model_, options_.entries);
     provide_for_variables(model_, output_format());
     move_constants_to_checkpoint(model_, moved);
@@ -158,6 +182,7 @@ class ShardPipeline {
           "large constants are in a checkpoint in assets/, as the graph would pass 2 GiB");
     if (options_.admin_signatures) add_free_signature(model_);
     entries_ = find_entry_points(model_, options_.entries);
+    unlisted_ops_.describe(model_, entries_);
   }
 
   void tidy() {
@@ -216,17 +241,25 @@ class ShardPipeline {
     }
     passes_.convert("emit", *local_.module, [&]() -> Module& {
       replacement_ = replace_graph(model_, entries_, *facts_, local_, target_);
-      if (options_.admin_signatures) add_save_signature(model_);
-      mark_as_sharded(model_);
-      forbid_saving_again(model_, program_, entries_);
-      add_device_check(model_, target_, format_of(destination_),
-                       device_sharing_of(program_, entries_, local_, target_));
+      complete_output();
       return *model_.module;
     });
     passes_.time("write", [&] { write_model(model_, destination_); });
     summary_.output = destination_.path;
     summary_.loading_code =
         loading_code(model_, destination_.path, format_of(destination_), target_);
+  }
+
+  void complete_output() {
+    merge_one_shot_iterators(model_.module->graph());
+    gradients_.add_to(*model_.module);
+    unlisted_ops_.restore(*model_.module, entries_);
+    connect_input_defaults(model_, program_, entries_);
+    if (options_.admin_signatures) add_save_signature(model_);
+    mark_as_sharded(model_);
+    forbid_saving_again(model_, program_, entries_);
+    add_device_check(model_, target_, format_of(destination_),
+                     device_sharing_of(program_, entries_, local_, target_));
   }
 
   void summarize() {
@@ -289,6 +322,8 @@ class ShardPipeline {
   PassManager passes_;
   Model model_;
   std::vector<EntryPoint> entries_;
+  GradientLibrary gradients_;
+  UnlistedOps unlisted_ops_;
   Program program_{nullptr};
   std::optional<ProgramFacts> facts_;
   std::optional<Layouts> layouts_;

@@ -12,9 +12,9 @@ inline bool is_variable_node(const Node& node) {
   return node.is("VarHandleOp") || node.is("VariableV2") || node.is("Variable");
 }
 
-// Makes sure that the variables will have values: from the checkpoint, through
-// a saver that is added if there is none, or else from their initialisers. Where there is no
-// output, they need none.
+// Makes sure that the variables, tables and iterators which the signatures use will have values:
+// from the checkpoint, through a saver that is added if there is none, or else from their
+// initialisers. No other initialiser runs. Where there is no output, they need none.
 void provide_for_variables(Model& model, std::optional<ModelFormat> output_format);
 
 // Makes a loader run these nodes too.

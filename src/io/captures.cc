@@ -3,6 +3,7 @@
 #include "io/captures.h"
 
 #include <map>
+#include <set>
 
 #include "ir/builder.h"
 #include "ir/call_graph.h"
@@ -54,17 +55,36 @@ class CaptureFinder {
                                                        : Value();
   }
 
+  // The restored node stands for its object.
+  void merge_nodes_of_one_variable() {
+    std::map<size_t, Value> primaries;
+    for (const auto& [id, handle] : passed_) {
+      if (restored_.contains(handle.node)) primaries[id] = handle;
+    }
+    for (const auto& [id, handle] : passed_) {
+      if (!handle.node->is("VarHandleOp") || restored_.contains(handle.node)) continue;
+      const Value primary = primaries.contains(id)
+                                ? primaries[id]
+                                : by_checkpoint_path_[objects_.checkpoint_path(id)];
+      if (primary) graph_.replace_uses(handle, primary);
+    }
+  }
+
  private:
   void learn_from_call(const Node& call, const std::vector<size_t>& captures) {
     if (captures.size() > call.inputs().size()) return;
     const std::span<const Value> captured = call.inputs().last(captures.size());
-    for (size_t i = 0; i < captures.size(); ++i) by_object_[captures[i]] = captured[i];
+    for (size_t i = 0; i < captures.size(); ++i) {
+      by_object_[captures[i]] = captured[i];
+      passed_.emplace_back(captures[i], captured[i]);
+    }
   }
 
   void learn_from_restore(const Node& call, Function& restore) {
     std::map<Node*, std::vector<std::string_view>> keys;
     for (int i = 0; i < call.num_inputs(); ++i) {
       if (call.input(i).type() != DataType::kResource) continue;
+      restored_.insert(call.input(i).node);
       for (const Use use : restore.args()[i]->uses()) {
         if (use.input != 0 || use.user->num_inputs() < 2) continue;
         const std::string_view key = restored_key(use.user->input(1), keys);
@@ -111,11 +131,23 @@ class CaptureFinder {
   Model& model_;
   const ObjectGraph& objects_;
   Graph& graph_;
+  std::vector<std::pair<size_t, Value>> passed_;
+  std::set<const Node*> restored_;
   std::map<size_t, Value> by_object_;
   std::map<std::string, Value> by_checkpoint_path_;
 };
 
 }  // namespace
+
+void merge_mirrored_variables(Model& model) {
+  const std::vector<Node*> nodes = model.module->graph().nodes();
+  const auto is_replica = [](const Node* node) {
+    return node->is("VarHandleOp") && node->name().find("/replica_") != std::string_view::npos;
+  };
+  if (model.object_graph.empty() || std::none_of(nodes.begin(), nodes.end(), is_replica)) return;
+  const ObjectGraph objects(model.object_graph);
+  CaptureFinder(model, objects).merge_nodes_of_one_variable();
+}
 
 std::vector<Value> captured_values(Model& model, const ObjectGraph& objects,
                                    const ConcreteFunction& trace) {

@@ -12,4 +12,8 @@ namespace graphshard {
 std::vector<Value> captured_values(Model& model, const ObjectGraph& objects,
                                    const ConcreteFunction& trace);
 
+// A distributed variable that was saved expanded has a node for each replica, and only the first is
+// restored. Makes them one variable, as tf.saved_model.load does.
+void merge_mirrored_variables(Model& model);
+
 }  // namespace graphshard

@@ -20,6 +20,11 @@ struct CheckpointFiles {
   std::vector<std::string_view> data;
 };
 
+// The index's rows: the one with the empty key, and one for a tensor in the data file.
+std::string encode_bundle_header();
+std::string encode_bundle_entry(DataType type, const StaticShape& shape, size_t offset, size_t size,
+                                uint32_t checksum);
+
 // Whether a checkpoint can hold the tensor's own bytes. Any other is stored as a string that holds
 // its TensorProto.
 bool is_stored_plainly(TensorView tensor);

@@ -5,6 +5,7 @@
 
 #include "ir/graph_def.h"
 #include "support/error.h"
+#include "support/text.h"
 #include "support/wire.h"
 
 namespace graphshard {
@@ -19,7 +20,7 @@ enum MetaGraphField : uint32_t {
   kAssets = 6,
   kObjectGraph = 7,
 };
-enum MetaInfoField : uint32_t { kOpList = 2, kTags = 4 };
+enum MetaInfoField : uint32_t { kOpList = 2, kTags = 4, kTensorflowVersion = 5 };
 enum TensorInfoField : uint32_t { kName = 1, kDtype = 2, kShape = 3, kSparse = 4, kComposite = 5 };
 constexpr uint32_t kComponents = 2;
 constexpr uint32_t kSaverVersion = 7;
@@ -149,6 +150,33 @@ bool needs_init_op_in_collection(const Model& model) {
   });
 }
 
+// A train op that came in a collection goes back there: as a signature without inputs, it would
+// fail tf.saved_model.load. Empty for any other.
+std::string_view train_op_for_collection(const Model& model) {
+  const Signature* train = model.find_signature(kTrainSignature);
+  if (train == nullptr || train->outputs.size() != 1 || !train->outputs[0].source_bytes.empty() ||
+      train->outputs[0].tensors.empty())
+    return "";
+  return train->outputs[0].tensors[0];
+}
+
+// TensorFlow's Python loaders fail on a version that PEP 440 does not allow, as "0.12.head" or
+// "unknown". They compare only its numbers, and do without a version.
+std::string_view parsable_version(std::string_view version) {
+  constexpr std::string_view kDigits = "0123456789";
+  size_t end = 0;
+  for (const std::string_view number : split(version, '.')) {
+    const size_t digits = std::min(number.find_first_not_of(kDigits), number.size());
+    if (digits > 0) end += digits + (end > 0 ? 1 : 0);
+    if (digits == 0 || digits < number.size()) break;
+  }
+  const std::string_view rest = version.substr(end);
+  const std::string_view label = rest.substr(0, rest.find_last_not_of(kDigits) + 1);
+  const bool is_known = label == "-rc" || label == "rc" || label == "-dev" || label == ".dev" ||
+                        label == "-alpha" || label == "-beta";
+  return end > 0 && is_known ? version : version.substr(0, end);
+}
+
 }  // namespace
 
 Asset decode_asset(std::string_view asset_file_def) {
@@ -189,7 +217,13 @@ void read_meta_graph(std::string_view meta_graph_def, Model& model) {
 
 void write_meta_graph(const Model& model, const std::vector<std::string>& tags, WireWriter& out) {
   WireWriter meta_info;
-  meta_info.raw(model.other_meta_info_fields);
+  for (WireReader in(model.other_meta_info_fields); in.next();) {
+    if (in.field() != kTensorflowVersion) {
+      meta_info.raw(in.whole_field());
+    } else if (const std::string_view version = parsable_version(in.bytes()); !version.empty()) {
+      meta_info.bytes(kTensorflowVersion, version);
+    }
+  }
   for (const std::string& tag : tags) meta_info.bytes(kTags, tag);
   out.bytes(kMetaInfo, meta_info.view());
   out.nested(kGraph, [&] { write_graph_def(*model.module, out); });
@@ -202,8 +236,12 @@ void write_meta_graph(const Model& model, const std::vector<std::string>& tags, 
     const Collection init = Collection::of_nodes("saved_model_main_op", {model.init_op()});
     out.entry(kCollections, init.key, init.definition);
   }
+  const std::string train_op(train_op_for_collection(model));
+  if (!train_op.empty() && model.find_collection(kTrainOpCollection) == nullptr)
+    out.entry(kCollections, kTrainOpCollection, Collection::of_nodes("", {train_op}).definition);
   for (const Signature& signature : model.signatures) {
     if (moves_init_op && signature.key == kInitSignature) continue;
+    if (!train_op.empty() && signature.key == kTrainSignature) continue;
     out.entry(kSignatures, signature.key, encode_signature(signature));
   }
   for (const Asset& asset : model.assets) {

@@ -105,5 +105,7 @@ struct Model {
 };
 
 inline constexpr std::string_view kInitSignature = "__saved_model_init_op";
+inline constexpr std::string_view kTrainSignature = "__saved_model_train_op";
+inline constexpr std::string_view kTrainOpCollection = "saved_model_train_op";
 
 }  // namespace graphshard

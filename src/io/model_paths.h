@@ -10,10 +10,11 @@ namespace graphshard {
 // its highest numbered version.
 std::filesystem::path find_model_file(const std::filesystem::path& path);
 
-// A checkpoint's prefix, from that prefix, one of its files, or the folder that holds it.
+// A checkpoint's prefix, from that prefix, one of its files, or the folder that holds it. For
+// a V1 checkpoint in shards, it is the pattern that TensorFlow takes.
 std::filesystem::path find_checkpoint(const std::filesystem::path& path);
 
-// The index and the data shards of a checkpoint, or the one file of the V1 format, in order of
+// The index and the data shards of a checkpoint, or the files of the V1 format, in order of
 // name. Empty if there is no checkpoint at `prefix`.
 std::vector<std::filesystem::path> checkpoint_files(const std::filesystem::path& prefix);
 

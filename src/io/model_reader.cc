@@ -28,13 +28,18 @@ size_t choose_meta_graph(const std::vector<std::string_view>& meta_graphs,
                          const std::vector<std::string>& asked) {
   if (meta_graphs.empty()) fail("the SavedModel is empty: it holds no meta graph");
   if (asked.empty() && meta_graphs.size() == 1) return 0;
-  const std::vector<std::string> wanted = asked.empty() ? std::vector<std::string>{"serve"} : asked;
+  std::vector<std::string> wanted = asked.empty() ? std::vector<std::string>{"serve"} : asked;
+  std::erase(wanted, "");
   std::vector<std::string> offered;
+  std::optional<size_t> untagged;
   for (size_t i = 0; i < meta_graphs.size(); ++i) {
     const std::vector<std::string> tags = tags_of(meta_graphs[i]);
     if (same_tags(tags, wanted)) return i;
+    if (tags.empty() && !untagged) untagged = i;
     offered.push_back("'" + join(tags, ",") + "'");
   }
+  // A TF1 Hub module's graph for inference has no tags.
+  if (asked.empty() && untagged) return *untagged;
   fail("no meta graph is tagged '{}'; with --tags, choose {}", join(wanted, ","),
        join(offered, " or "));
 }

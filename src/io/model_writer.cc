@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "io/checkpoint_reader.h"
 #include "io/file_format.h"
 #include "io/meta_graph.h"
 #include "io/model_paths.h"
@@ -98,6 +99,13 @@ void copy_index(const fs::path& from, const fs::path& to, const fs::path& home) 
   copy_to_new_file(from, to);
 }
 
+bool reads_only_v1_checkpoints(const Model& model) {
+  const std::vector<Node*> nodes = model.module->graph().nodes();
+  return std::any_of(nodes.begin(), nodes.end(), [](const Node* node) {
+    return node->is("Restore") || node->is("RestoreSlice");
+  });
+}
+
 void link_checkpoint(const Model& model, const fs::path& folder) {
   const fs::path& prefix = model.checkpoint;
   fs::create_directories(folder / "variables");
@@ -108,6 +116,9 @@ void link_checkpoint(const Model& model, const fs::path& folder) {
   }
   const bool is_own = !model.folder.empty() && prefix == model.folder / "variables" / "variables";
   const fs::path home = is_own ? model.folder : fs::absolute(prefix).parent_path();
+  if (is_v1_checkpoint(prefix) &&
+      (files != std::vector{prefix} || !reads_only_v1_checkpoints(model)))
+    return convert_v1_checkpoint(prefix, folder / "variables" / "variables");
   for (const fs::path& file : files) {
     const std::string ending = file.filename().string().substr(prefix.filename().string().size());
     const fs::path place = folder / "variables" / ("variables" + ending);

@@ -10,6 +10,8 @@ namespace {
 void share_resource_by_name(Node& copy) {
   const OpSignature* op = copy.signature();
   if (op == nullptr || !op->is_stateful || op->find_attr("shared_name") == nullptr) return;
+  // Its kernel takes no name, so its copies are merged in the output.
+  if (copy.is("OneShotIterator")) return;
   // Without this, tf.saved_model.load gives each copy a name of its own.
   if (copy.is("HashTableV2")) copy.set_attr("use_node_name_sharing", attr::boolean(true));
   if (copy.attr("shared_name").string().empty())

@@ -34,7 +34,8 @@ DeviceNeeds needs_of(const Target& target) {
 // The default one, else the first of the model's own: those of --admin-signatures are not for show.
 const std::string& shown_signature(const Model& model) {
   const auto rank = [](const Signature& signature) {
-    return std::tuple(signature.key != kDefaultSignature, signature.key == kInitSignature,
+    return std::tuple(signature.key != kDefaultSignature,
+                      signature.key.starts_with("__saved_model_"),
                       signature.key.starts_with("graphshard_"));
   };
   return std::min_element(model.signatures.begin(), model.signatures.end(),

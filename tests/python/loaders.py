@@ -1,4 +1,4 @@
-"""The ways in which users load an output, each with soft placement and as few CPUs as it is given."""
+"""The ways in which users load an output, on as few CPU devices as a test asks for."""
 
 import ctypes
 from pathlib import Path

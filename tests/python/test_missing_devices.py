@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from loaders import CLoader, call_signature, eagerly, in_session, session_with
-from sharding import assert_same, export, floats, new_graph, shard, v1
+from sharding import assert_same, export, floats, new_graph, shard, tensors_of, v1
 
 from examples.local_cluster import write_cluster
 
@@ -50,7 +50,7 @@ def test_so_does_the_eager_loader(graphshard, linear, soft):
     )
     tf.config.set_soft_device_placement(soft)
     try:
-        with pytest.raises(tf.errors.InvalidArgumentError, match="needs.9.CPU.devices"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"needs.9.CPU.devices"):
             tf.saved_model.load(str(out))
     finally:
         tf.config.set_soft_device_placement(before)
@@ -71,7 +71,7 @@ from tensorflow.python.tools import saved_model_cli as cli
 x = {{"x": tf.ones([32, 4]).numpy()}}
 for load in (
     lambda: keras.layers.TFSMLayer({str(out)!r}, call_endpoint="serving_default"),
-    lambda: cli.run_saved_model_with_feed_dict({str(out)!r}, "serve", "serving_default", x, None),
+    lambda: cli.run_saved_model_with_feed_dict({str(out)!r}, "serve", "serving_default", x, None, False),
 ):
     try:
         load()
@@ -122,21 +122,21 @@ def import_file(path):
 
 @pytest.mark.parametrize("name", ["out.meta", "out.pb"])
 def test_a_single_file_gives_its_variables_no_values(graphshard, meta, tmp_path, name):
-    ends = ["--feed", "x", "--fetch", "y", "--target", "init", "--checkpoint", meta]
+    ends = ["--target", "init", "--checkpoint", meta]
     graphshard("shard", f"{meta}.meta", "-o", tmp_path / name, "--mesh", "model=4", *SPLIT, *ends)
-    starts = [("save/restore_all", {"save/Const:0": meta}), ("init", {})]
-    with session_with(2) as session:
-        import_file(tmp_path / name)
-        for start in starts:
+    save = "save/control_dependency:0", {"save/Const:0": str(tmp_path / "saved")}
+    for start in ("save/restore_all", {"save/Const:0": meta}), ("init", {}):
+        with session_with(2) as session:
+            import_file(tmp_path / name)
             with pytest.raises(tf.errors.InvalidArgumentError, match=NEEDS_FOUR):
                 session.run(*start)
-        with pytest.raises(tf.errors.FailedPreconditionError):
-            session.run("y:0", {"x:0": X})
-    for start in starts:
+            with pytest.raises(tf.errors.FailedPreconditionError):
+                session.run(*save)
         with session_with(4) as session:
             import_file(tmp_path / name)
             session.run(*start)
-            np.testing.assert_allclose(session.run("y:0", {"x:0": X}), X @ W, 1e-4, 1e-5)
+            session.run(*save)
+        assert_same({"w": W}, tensors_of(tmp_path / "saved"))
 
 
 @pytest.mark.parametrize("cpus", [1, 2])
@@ -155,7 +155,7 @@ def test_restores_from_many_threads_all_see_the_same_devices(graphshard, meta, t
 
 def test_collectives_fail_rather_than_hang(graphshard, tmp_path):
     model = export(tmp_path / "model", lambda x: tf.reduce_sum(x, 0), {"x": X})
-    with pytest.raises(tf.errors.InvalidArgumentError, match="needs 9 CPU devices"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"needs.9.CPU devices"):
         eagerly(shard(graphshard, model, "9", "--collectives", "nccl").path, {"x": X})
     graphshard("shard", model, "-o", tmp_path / "out.meta", "--mesh", 4, "--collectives", "nccl")
     saved = v1.MetaGraphDef.FromString((tmp_path / "out.meta").read_bytes())

@@ -1,0 +1,240 @@
+#include "driver/input_defaults.h"
+
+#include "driver/gate.h"
+#include "driver/initializers.h"
+#include "driver/variable_sources.h"
+#include "io/references.h"
+#include "ir/builder.h"
+#include "ops/description.h"
+#include "passes/node_lists.h"
+
+namespace graphshard {
+namespace {
+
+// A tensor that --feed names is mostly a cut, and what leads to it is meant to go.
+constexpr size_t kMostNodesBeforeCut = 32;
+
+// Whether running it twice differs from running it once.
+bool has_effect(const Node& node) {
+  return node.is_stateful() && !is_function_arg(node) && !is_function_result(node) &&
+         !node.may_name_functions() && resource_name(node).empty() &&
+         declared_effect(node) != Effect::kReadsVariables && !node.is("Assert") &&
+         !node.op().starts_with("LookupTableFind") && !node.op().starts_with("LookupTableSize");
+}
+
+// The output must load and run where the input is always given.
+bool is_unfit_for_default(const Node& node) {
+  const std::string_view op = node.op();
+  return (node.signature() == nullptr && !is_function_result(node)) || op == "Placeholder" ||
+         op == "PlaceholderV2" || (op == "_Arg" && !is_function_arg(node)) ||
+         op.find("PyFunc") != std::string_view::npos || op.find("TPU") != std::string_view::npos ||
+         op.starts_with("Infeed") || op.starts_with("Outfeed") || op.starts_with("QueueDequeue");
+}
+
+class DefaultFinder {
+ public:
+  explicit DefaultFinder(const Model& model) : model_(model), fed_(fed_tensors(model)) {}
+
+  std::vector<InputDefaults> run() {
+    for (const Signature& signature : model_.signatures) {
+      for (const Endpoint& endpoint : signature.inputs) {
+        for (const std::string& name : endpoint.tensors)
+          consider(model_.module->graph().find_tensor(name), endpoint.source_bytes.empty());
+      }
+    }
+    // One whose default needs another of its own run has no order.
+    std::erase_if(groups_, [](const InputDefaults& group) {
+      return group.inputs.empty() ||
+             std::find_first_of(group.inputs.begin(), group.inputs.end(), group.operands.begin(),
+                                group.operands.end()) != group.inputs.end();
+    });
+    return std::move(groups_);
+  }
+
+ private:
+  void consider(Value input, bool is_named_by_user) {
+    if (!input || !seen_.insert(input).second || input.node->num_inputs() == 0 ||
+        is_ref(input.type()) || constant_default(input, fed_) != nullptr)
+      return;
+    const bool is_cut = is_named_by_user && !input.node->is("PlaceholderWithDefault");
+    InputDefaults found = {{input}, {}, {input.node}};
+    if (!collect(found, is_cut ? kMostNodesBeforeCut : SIZE_MAX)) return;
+    std::vector<const Node*> effects;
+    for (Node* node : found.nodes) {
+      bool is_effect = false;
+      for (const Node* inner : with_reachable_nodes({node})) {
+        if (is_unfit_for_default(*inner)) return;
+        is_effect |= has_effect(*inner);
+      }
+      if (!is_effect) continue;
+      if (is_cut || is_run_by_signatures(*node)) return;
+      effects.push_back(node);
+    }
+    for (const Node* effect : effects) {
+      const auto [group, is_new] = group_of_effect_.try_emplace(effect, groups_.size());
+      if (!is_new && group->second != groups_.size()) absorb(group->second, found);
+    }
+    groups_.push_back(std::move(found));
+  }
+
+  bool collect(InputDefaults& found, size_t most_nodes) const {
+    absl::flat_hash_set<const Node*> visited = {found.nodes[0]};
+    absl::flat_hash_set<Value> operands;
+    for (size_t next = 0; next < found.nodes.size(); ++next) {
+      if (found.nodes.size() > most_nodes) return false;
+      const Node& node = *found.nodes[next];
+      std::vector<Value> sources(node.inputs().begin(), node.inputs().end());
+      for (Node* control : node.controls())
+        sources.push_back({control, control->num_outputs() == 1 ? 0 : kRunOnly});
+      for (const Value source : sources) {
+        if (!fed_.contains(source)) {
+          if (visited.insert(source.node).second) found.nodes.push_back(source.node);
+        } else if (operands.insert(source).second) {
+          found.operands.push_back(source);
+        }
+      }
+    }
+    return true;
+  }
+
+  bool is_run_by_signatures(const Node& node) {
+    if (!calls_) calls_.emplace(fed_).add(signature_outputs(model_));
+    return calls_->has_visited(&node);
+  }
+
+  void absorb(size_t earlier, InputDefaults& into) {
+    const InputDefaults group = std::exchange(groups_[earlier], {});
+    into.inputs.insert(into.inputs.end(), group.inputs.begin(), group.inputs.end());
+    into.nodes.insert(into.nodes.end(), group.nodes.begin(), group.nodes.end());
+    for (const Value operand : group.operands) {
+      if (std::find(into.operands.begin(), into.operands.end(), operand) == into.operands.end())
+        into.operands.push_back(operand);
+    }
+    for (const Node* node : group.nodes) {
+      if (group_of_effect_.contains(node)) group_of_effect_[node] = groups_.size();
+    }
+  }
+
+  const Model& model_;
+  absl::flat_hash_set<Value> fed_;
+  absl::flat_hash_set<Value> seen_;
+  std::optional<ResourceWalk> calls_;
+  std::vector<InputDefaults> groups_;
+  absl::flat_hash_map<const Node*, size_t> group_of_effect_;
+};
+
+bool is_default_entry(const EntryPoint& entry) {
+  return !entry.is_signature && entry.key == kDefaultsEntry;
+}
+
+bool has_variables(Function& entry) {
+  const std::vector<Node*> nodes = with_reachable_nodes(entry.body().nodes());
+  return std::any_of(nodes.begin(), nodes.end(),
+                     [](const Node* node) { return is_variable_node(*node); });
+}
+
+std::vector<Node*> result_nodes(const Graph& graph, const EntryPoint& entry) {
+  std::vector<Node*> nodes;
+  nodes.reserve(entry.outputs.size());
+  for (const EntryPoint::Output& output : entry.outputs)
+    nodes.push_back(graph.find_tensor(*output.name).node);
+  return nodes;
+}
+
+// A default must read a variable before the call that takes it writes any.
+void await_defaults(Graph& graph, std::span<const EntryPoint> entries, const EntryPoint& entry,
+                    const absl::flat_hash_set<Value>& read_from_variables) {
+  std::vector<Node*> given;
+  Builder b(graph, "graphshard/defaults");
+  for (const EntryPoint::Input& input : entry.inputs) {
+    if (!read_from_variables.contains(input.feed.tensor)) continue;
+    const Value value = graph.find_tensor(*input.name);
+    const auto is_used = [](Use use) { return !use.is_control(); };
+    // An edge from the placeholder itself would compute the default even where it is fed.
+    if (std::any_of(value.node->uses().begin(), value.node->uses().end(), is_used))
+      given.push_back(b.on(value.node->device()).node("Identity", {value}));
+  }
+  if (given.empty()) return;
+  std::vector<Node*> others;
+  for (const EntryPoint& other : entries) {
+    if (&other == &entry) continue;
+    for (Node* result : result_nodes(graph, other)) others.push_back(result);
+  }
+  const std::vector<Node*> own = needed_only_by(graph, result_nodes(graph, entry), others);
+  Gate(*b.on(given[0]->device()).after(given)).hold_all(own);
+}
+
+}  // namespace
+
+absl::flat_hash_set<Value> fed_tensors(const Model& model) {
+  absl::flat_hash_set<Value> fed = asset_tensors(model);
+  for (const Signature& signature : model.signatures) {
+    for (const Endpoint& input : signature.inputs) {
+      for (const std::string& name : input.tensors)
+        fed.insert(model.module->graph().find_tensor(name));
+    }
+  }
+  return fed;
+}
+
+const Node* constant_default(Value input, const absl::flat_hash_set<Value>& fed) {
+  // A saver's file name has two defaults in a row.
+  for (int i = 0; i < 2 && input.node->is("PlaceholderWithDefault"); ++i) {
+    input = input.node->input(0);
+    if (fed.contains(input)) return nullptr;
+  }
+  return input.node->is("Const") ? input.node : nullptr;
+}
+
+std::vector<InputDefaults> find_input_defaults(const Model& model) {
+  return DefaultFinder(model).run();
+}
+
+std::vector<EntryPoint> default_entries(Model& model, std::span<const EntryPoint> signatures) {
+  const std::vector<InputDefaults> groups = find_input_defaults(model);
+  if (groups.empty()) return {};
+  absl::flat_hash_map<Value, const EntryPoint::Input*> inputs;
+  for (const EntryPoint& signature : signatures) {
+    for (const EntryPoint::Input& input : signature.inputs)
+      inputs.try_emplace(input.feed.tensor, &input);
+  }
+  std::vector<EntryPoint> entries;
+  for (const InputDefaults& group : groups) {
+    EntryPoint& entry = entries.emplace_back(EntryPoint{std::string(kDefaultsEntry), false});
+    for (const Value operand : group.operands) entry.inputs.push_back(*inputs.at(operand));
+    for (const Value input : group.inputs) entry.outputs.push_back({input, entry.new_name()});
+  }
+  return entries;
+}
+
+void connect_input_defaults(Model& output, const Program& program,
+                            std::span<const EntryPoint> entries) {
+  if (std::none_of(entries.begin(), entries.end(), is_default_entry)) return;
+  Graph& graph = output.module->graph();
+  absl::flat_hash_map<Value, Node*> placeholders;
+  absl::flat_hash_set<Value> read_from_variables;
+  for (size_t e = 0; e < entries.size(); ++e) {
+    for (const EntryPoint::Input& input : entries[e].inputs)
+      placeholders[input.feed.tensor] = graph.find_tensor(*input.name).node;
+    if (!is_default_entry(entries[e]) || !has_variables(*program.entries[e].function)) continue;
+    for (const EntryPoint::Output& result : entries[e].outputs)
+      read_from_variables.insert(result.fetch);
+  }
+  for (const EntryPoint& entry : entries) {
+    if (entry.is_signature) await_defaults(graph, entries, entry, read_from_variables);
+  }
+  for (const EntryPoint& entry : entries) {
+    if (!is_default_entry(entry)) continue;
+    for (const EntryPoint::Output& result : entry.outputs) {
+      Node& placeholder = *placeholders.at(result.fetch);
+      // The output counts on the stated shape, and TensorFlow checks only that of what is fed.
+      const Value checked = Builder(graph, placeholder.name(), placeholder.device())
+                                .op("EnsureShape", {graph.find_tensor(*result.name)},
+                                    {{"shape", attr::copy(placeholder.attr("shape"))}});
+      placeholder.set_op("PlaceholderWithDefault");
+      placeholder.add_input(checked);
+    }
+  }
+}
+
+}  // namespace graphshard
