@@ -2,6 +2,7 @@
 
 #include "driver/variable_sources.h"
 #include "io/checkpoint_reader.h"
+#include "io/references.h"
 #include "ir/builder.h"
 #include "passes/rewriting.h"
 #include "support/error.h"
@@ -33,7 +34,7 @@ Value as_list(Builder& b, Value text) {
 CheckpointPlaces::CheckpointPlaces(const Model& model) : model_(model) {
   constexpr uint32_t kSliceInfo = 4;
   const Collection* listed = model.find_collection("variables");
-  if (listed == nullptr) return;
+  if (listed == nullptr || is_node_list(*listed)) return;
   for (const std::string_view item : listed->items()) {
     const std::string_view info = bytes_field(item, kSliceInfo);
     Node* part = model.module->graph().find_tensor(VariableNames::decode(item).handle).node;

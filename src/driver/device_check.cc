@@ -1,6 +1,7 @@
 #include "driver/device_check.h"
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 
 #include <map>
 
@@ -10,6 +11,7 @@
 #include "ir/device_name.h"
 #include "ir/traversal.h"
 #include "ops/description.h"
+#include "ops/kernels.h"
 #include "passes/node_lists.h"
 
 namespace graphshard {
@@ -107,8 +109,35 @@ std::vector<Node*> add_advice_nodes(Graph& graph, const DeviceDemand& demand) {
   return advice;
 }
 
+// A variable that takes no memory.
+Value empty_variable(Builder& b, std::string_view name) {
+  return b.op("VarHandleOp", {},
+              {{"shared_name", attr::string(name)},
+               {"dtype", attr::type(DataType::kFloat)},
+               {"shape", attr::shape(StaticShape::of({0, -1}))}});
+}
+
+Node* write_number(Builder& b, Value variable, int64_t number) {
+  return b.node("AssignVariableOp",
+                {variable, b.constant(encode_reals(DataType::kFloat, {0, number}, {}))});
+}
+
+// Asserts that the work of the CPU `device` has not moved to a GPU. If it has, one handle has moved
+// too. The other cannot, as an op that runs only on CPUs takes it, and so it finds no variable.
+Node* add_cpu_probe(Builder b, const DeviceDemand& demand, Node* start) {
+  const std::string name = fmt::format("{}/cpu", kCheckScope);
+  Node* write = write_number(b, empty_variable(b, name), 0);
+  write->add_control(start);
+  const Value on_cpu = empty_variable(b, name);
+  Node* pin = b.node("IteratorGetDevice", {on_cpu});
+  pin->add_control(write);
+  const Value is_there = b.op("VarIsInitializedOp", {on_cpu});
+  is_there.node->add_control(pin);
+  return b.node("Assert", {is_there, b.string(demand.message())});
+}
+
 // Each device writes its number to a variable of one name, and reads it back after all have
-// written. The number is a size of an empty tensor, so the variable takes no memory. The lock keeps
+// written. The number is a size of an empty tensor. The lock keeps
 // another run's writes from coming between the reads. Returns the Assert.
 Node* add_probe(Graph& graph, const Target& target, const DeviceDemand& demand, Node* start) {
   const EncodedAttr name = attr::string(kCheckScope);
@@ -118,12 +147,7 @@ Node* add_probe(Graph& graph, const Target& target, const DeviceDemand& demand, 
   std::vector<Node*> writes;
   for (const std::string& device : target.devices) {
     Builder b = host.on(device);
-    const Value handle = b.op("VarHandleOp", {},
-                              {{"shared_name", name},
-                               {"dtype", attr::type(DataType::kFloat)},
-                               {"shape", attr::shape(StaticShape::of({0, -1}))}});
-    const Value number = b.constant(encode_reals(DataType::kFloat, {0, std::ssize(writes)}, {}));
-    writes.push_back(b.node("AssignVariableOp", {handle, number}));
+    writes.push_back(write_number(b, empty_variable(b, kCheckScope), std::ssize(writes)));
     writes.back()->add_control(lock.node);
   }
   Node* written = host.after(writes);
@@ -237,6 +261,17 @@ bool repeats_writes(const Program& program, Function& entry, bool is_called) {
   return reads && assigns_computed_value;
 }
 
+bool needs_cpus(Function& local_entry) {
+  absl::flat_hash_set<const Operation*> seen;
+  for (const Node* node : with_reachable_nodes(local_entry.body().nodes())) {
+    const Operation* operation = node->shared_operation();
+    if (operation != nullptr && !seen.insert(operation).second) continue;
+    if (!node->op().starts_with('_') && !node->has_attr(kOnceAttr) && !has_kernel(*node, "GPU"))
+      return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 DeviceSharing device_sharing_of(const Program& program, std::span<const EntryPoint> entries,
@@ -248,7 +283,13 @@ DeviceSharing device_sharing_of(const Program& program, std::span<const EntryPoi
   for (size_t e = 0; e < entries.size() && !is_harmful; ++e)
     is_harmful = repeats_writes(program, *program.entries[e].function,
                                 entries[e].is_signature || entries[e].key == kDefaultsEntry);
-  return is_harmful ? DeviceSharing::kHarmful : DeviceSharing::kHarmless;
+  if (is_harmful) return DeviceSharing::kHarmful;
+  // The restore is short, and most often decides it.
+  for (size_t e = entries.size(); e-- > 0 && !target.has_gpus;) {
+    const bool saves = !entries[e].is_signature && entries[e].key == "save";
+    if (!saves && needs_cpus(*local.entries[e].function)) return DeviceSharing::kHarmlessOnCpus;
+  }
+  return DeviceSharing::kHarmless;
 }
 
 void remove_device_check(Graph& graph) {
@@ -274,6 +315,10 @@ void add_device_check(Model& model, const Target& target, ModelFormat format,
 
   // tf.saved_model.load places only what it runs, so loading must wait for the advice nodes too.
   Node* check = Builder(graph, kCheckScope, target.host).after(advice);
+  for (const Node* last : advice) {
+    if (sharing != DeviceSharing::kHarmless && !target.has_gpus)
+      check = add_cpu_probe(Builder(graph, kCheckScope, last->device()), demand, check);
+  }
   if (probes) check = add_probe(graph, target, demand, check);
   Gate gate(*check);
   gate.hold_all(loading);

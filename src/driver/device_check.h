@@ -17,9 +17,14 @@
 namespace graphshard {
 
 // Whether the results stay right when soft placement moves several devices' work to one.
-enum class DeviceSharing : uint8_t { kHarmless, kHarmful };
+enum class DeviceSharing : uint8_t {
+  kHarmless,
+  // Soft placement prefers a GPU, where a function with a CPU's op in it fails.
+  kHarmlessOnCpus,
+  kHarmful,
+};
 
-// It is harmless if all variables are replicated and only loading writes them.
+// It is harmful if a variable is split, or is written other than by loading.
 DeviceSharing device_sharing_of(const Program& program, std::span<const EntryPoint> entries,
                                 const LocalProgram& local, const Target& target);
 

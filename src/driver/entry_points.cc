@@ -116,7 +116,7 @@ class EntryFinder {
              &asset.tensor});
       }
       for (EntryPoint::Input& input : entry.inputs)
-        input.default_value = constant_default(input.feed.tensor, fed);
+        input.default_value = constant_default(input.feed, fed);
     }
     for (EntryPoint& entry : default_entries(model_, entries_))
       entries_.push_back(std::move(entry));

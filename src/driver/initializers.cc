@@ -25,6 +25,14 @@ std::vector<Node*> sources_of(const Node& node) {
 // The resource whose handle this is; empty if none.
 std::string resource_behind(Value value) { return resource_name(*skip_identities(value).node); }
 
+// The first resource among the node's inputs; null if there is none.
+const Node* handle_of(const Node& step) {
+  for (const Value input : step.inputs()) {
+    if (!resource_behind(input).empty()) return skip_identities(input).node;
+  }
+  return nullptr;
+}
+
 // TF2 wraps a table's initialiser in a function.
 bool calls_initializer(Node& node) {
   const auto is_handle = [](Value input) { return input.type() == DataType::kResource; };
@@ -190,12 +198,7 @@ void InitializerIndex::find_unlisted() {
     // A saver fills tables too.
     const auto is_restored = [](Value input) { return is_restore(*skip_identities(input).node); };
     if (std::any_of(node->inputs().begin(), node->inputs().end(), is_restored)) continue;
-    for (const Value input : node->inputs()) {
-      if (const std::string name = resource_behind(input); !name.empty()) {
-        unlisted_[name].push_back(node);
-        break;
-      }
-    }
+    if (const Node* handle = handle_of(*node)) unlisted_[resource_name(*handle)].push_back(node);
   }
 }
 
@@ -210,7 +213,13 @@ std::vector<Node*> InitializerIndex::unlisted(const Node& resource) const {
     return step == nullptr ? std::vector<Node*>() : std::vector{step};
   }
   const auto found = unlisted_.find(resource_name(resource));
-  return found == unlisted_.end() ? std::vector<Node*>() : found->second;
+  if (found == unlisted_.end()) return {};
+  // Tables of one name, as TensorFlow makes for one vocabulary, each come with the same
+  // initialiser.
+  std::vector<Node*> steps = found->second;
+  const Node* first = handle_of(*steps[0]);
+  std::erase_if(steps, [&](const Node* step) { return handle_of(*step) != first; });
+  return steps;
 }
 
 std::vector<Node*> order_initializers(const std::vector<Initializer>& initializers) {

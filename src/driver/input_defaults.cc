@@ -54,7 +54,7 @@ class DefaultFinder {
  private:
   void consider(Value input, bool is_named_by_user) {
     if (!input || !seen_.insert(input).second || input.node->num_inputs() == 0 ||
-        is_ref(input.type()) || constant_default(input, fed_) != nullptr)
+        is_ref(input.type()) || constant_default({input, {}}, fed_) != nullptr)
       return;
     const bool is_cut = is_named_by_user && !input.node->is("PlaceholderWithDefault");
     InputDefaults found = {{input}, {}, {input.node}};
@@ -123,6 +123,13 @@ class DefaultFinder {
   absl::flat_hash_map<const Node*, size_t> group_of_effect_;
 };
 
+// --input-shape may rule a default out.
+bool shapes_may_agree(const StaticShape& a, const StaticShape& b) {
+  return !a.dims || !b.dims ||
+         std::equal(a.dims->begin(), a.dims->end(), b.dims->begin(), b.dims->end(),
+                    [](int64_t m, int64_t n) { return m < 0 || n < 0 || m == n; });
+}
+
 bool is_default_entry(const EntryPoint& entry) {
   return !entry.is_signature && entry.key == kDefaultsEntry;
 }
@@ -177,13 +184,16 @@ absl::flat_hash_set<Value> fed_tensors(const Model& model) {
   return fed;
 }
 
-const Node* constant_default(Value input, const absl::flat_hash_set<Value>& fed) {
+const Node* constant_default(const Feed& feed, const absl::flat_hash_set<Value>& fed) {
+  Value input = feed.tensor;
   // A saver's file name has two defaults in a row.
   for (int i = 0; i < 2 && input.node->is("PlaceholderWithDefault"); ++i) {
     input = input.node->input(0);
     if (fed.contains(input)) return nullptr;
   }
-  return input.node->is("Const") ? input.node : nullptr;
+  const bool fits = input.node->is("Const") &&
+                    shapes_may_agree(input.node->attr("value").tensor().shape(), feed.shape);
+  return fits ? input.node : nullptr;
 }
 
 std::vector<InputDefaults> find_input_defaults(const Model& model) {
@@ -227,10 +237,14 @@ void connect_input_defaults(Model& output, const Program& program,
     if (!is_default_entry(entry)) continue;
     for (const EntryPoint::Output& result : entry.outputs) {
       Node& placeholder = *placeholders.at(result.fetch);
+      const Value computed = graph.find_tensor(*result.name);
+      if (!shapes_may_agree(computed.node->attr("_output_shapes").shapes().at(computed.index),
+                            placeholder.attr("shape").shape()))
+        continue;
       // The output counts on the stated shape, and TensorFlow checks only that of what is fed.
-      const Value checked = Builder(graph, placeholder.name(), placeholder.device())
-                                .op("EnsureShape", {graph.find_tensor(*result.name)},
-                                    {{"shape", attr::copy(placeholder.attr("shape"))}});
+      const Value checked =
+          Builder(graph, placeholder.name(), placeholder.device())
+              .op("EnsureShape", {computed}, {{"shape", attr::copy(placeholder.attr("shape"))}});
       placeholder.set_op("PlaceholderWithDefault");
       placeholder.add_input(checked);
     }

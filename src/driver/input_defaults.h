@@ -14,8 +14,8 @@ namespace graphshard {
 // The signatures' inputs and the assets' paths.
 absl::flat_hash_set<Value> fed_tensors(const Model& model);
 
-// The Const that stands in when `input` is not fed, if there is one.
-const Node* constant_default(Value input, const absl::flat_hash_set<Value>& fed);
+// The Const that stands in when the tensor is not fed, if there is one.
+const Node* constant_default(const Feed& feed, const absl::flat_hash_set<Value>& fed);
 
 // Inputs whose defaults must come from one run, as they share a random op or an iterator's element.
 struct InputDefaults {

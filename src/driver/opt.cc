@@ -11,6 +11,7 @@
 #include "io/model_writer.h"
 #include "io/references.h"
 #include "ir/verifier.h"
+#include "passes/rewriting.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -128,6 +129,8 @@ OptSummary opt(const ModelSource& source, const ModelDestination& destination,
       manager.transform(pass.name, module, [&] { run_keeping_nodes(pass, module, pass_options); });
     }
     if (!passes.empty()) drop_dangling_references(model);
+    if (!passes.empty() && format_of(destination) == ModelFormat::kSavedModel)
+      drop_stale_colocations(module.graph());
     // A SavedModel cannot hold a V1 checkpoint in shards, so that is converted.
     if (format_of(destination) == ModelFormat::kSavedModel && is_v1_checkpoint(model.checkpoint) &&
         !std::filesystem::is_regular_file(model.checkpoint))

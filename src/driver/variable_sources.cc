@@ -17,8 +17,9 @@ absl::flat_hash_set<std::string> names_in_collection(const Model& model, std::st
   const Collection* collection = model.find_collection(key);
   if (collection == nullptr) return names;
   for (const std::string_view item : collection->items()) {
-    if (const Value variable =
-            model.module->graph().find_tensor(VariableNames::decode(item).handle))
+    const std::string_view handle =
+        is_node_list(*collection) ? item : VariableNames::decode(item).handle;
+    if (const Value variable = model.module->graph().find_tensor(handle))
       names.insert(resource_name(*variable.node));
   }
   return names;

@@ -1,6 +1,7 @@
 #include "io/model.h"
 
 #include "io/meta_graph.h"
+#include "io/references.h"
 #include "support/wire.h"
 
 namespace graphshard {
@@ -64,7 +65,8 @@ std::vector<VariableNames> Model::listed_variables() const {
     const Collection* collection = find_collection(key);
     if (collection == nullptr) continue;
     for (const std::string_view item : collection->items())
-      found.push_back(VariableNames::decode(item));
+      found.push_back(is_node_list(*collection) ? VariableNames{item, {}, {}, {}}
+                                                : VariableNames::decode(item));
   }
   return found;
 }

@@ -13,7 +13,7 @@ constexpr uint32_t kBytesListField = 2;
 
 // The nodes that an item of a collection names.
 std::vector<std::string_view> names_in_item(const Collection& collection, std::string_view item) {
-  if (!bytes_field(collection.definition, kNodeListField).empty()) return {item};
+  if (is_node_list(collection)) return {item};
   const VariableNames names = VariableNames::decode(item);
   return {names.handle, names.initializer, names.snapshot, names.initial_value};
 }
@@ -23,7 +23,7 @@ bool holds_variables(const Collection& collection) {
 }
 
 void drop_dangling_items(Collection& collection, const Graph& graph) {
-  const bool of_nodes = !bytes_field(collection.definition, kNodeListField).empty();
+  const bool of_nodes = is_node_list(collection);
   if (!of_nodes && !holds_variables(collection)) return;
   WireWriter kept;
   for (const std::string_view item : collection.items()) {
@@ -50,6 +50,10 @@ bool object_graph_is_whole(const Model& model) {
 }
 
 }  // namespace
+
+bool is_node_list(const Collection& collection) {
+  return !bytes_field(collection.definition, kNodeListField).empty();
+}
 
 void drop_dangling_references(Model& model) {
   for (Collection& collection : model.collections)

@@ -15,6 +15,9 @@ std::vector<std::string> nodes_named_by(const Model& model);
 // loader would fail on them.
 void drop_dangling_references(Model& model);
 
+// Whether its items are names. Early releases kept local variables so.
+bool is_node_list(const Collection& collection);
+
 // The nodes of all signatures' outputs, without the init op.
 std::vector<Node*> signature_outputs(const Model& model);
 
