@@ -25,7 +25,8 @@ constexpr FailureRow kFailureRows[] = {
      "Softsign Sqrt Square Tan Tanh ZerosLike",
      Failure::kNever},
     {"L2Loss", Failure::kNever, false},
-    {"Add AddN AddV2 Atan2 BiasAdd BitwiseAnd BitwiseOr BitwiseXor ClipByValue Complex DivNoNan "
+    {"Add AddN AddV2 AssignAddVariableOp AssignSubVariableOp AssignVariableOp Atan2 BiasAdd "
+     "BitwiseAnd BitwiseOr BitwiseXor ClipByValue Complex DivNoNan "
      "EluGrad Equal Greater GreaterEqual LeakyReluGrad LeftShift Less LessEqual LogicalAnd "
      "LogicalOr Maximum Minimum Mul MulNoNan NotEqual ReciprocalGrad Relu6Grad ReluGrad RightShift "
      "RsqrtGrad Select SelectV2 SeluGrad SigmoidGrad SoftplusGrad SqrtGrad SquaredDifference Sub "
@@ -57,6 +58,24 @@ const FailureRow* failure_row(const Node& node) {
 Failure failure_of(const Node& node) {
   const FailureRow* row = failure_row(node);
   return row == nullptr ? Failure::kByValues : row->failure;
+}
+
+bool may_fail_by_values(const Node& node) {
+  // Fused optimizers take no indices, and fail only on shapes or settings.
+  if (node.op().starts_with("ResourceApply") || node.is("RngReadAndSkip")) return false;
+  const auto is_computed = [](Value input) { return !input.node->is("Const"); };
+  switch (failure_of(node)) {
+    case Failure::kNever:
+    case Failure::kIfShapesDiffer:
+      return false;
+    case Failure::kIfSizesAreWrong:
+      return node.op().ends_with("Slice") && is_computed(node.input(1));
+    case Failure::kIfDivisorIsZero:
+      return !is_floating(node.input(1).type()) && is_computed(node.input(1));
+    case Failure::kByValues:
+      break;
+  }
+  return true;
 }
 
 bool is_light(const Node& node) {

@@ -17,6 +17,9 @@ enum class Failure : uint8_t {
 
 Failure failure_of(const Node& node);
 
+// Whether the node may fail although all shapes are right.
+bool may_fail_by_values(const Node& node);
+
 // Whether a node that cannot fail takes no longer than to read its operands, and has results that
 // are not much smaller. Products and reductions do not.
 bool is_light(const Node& node);

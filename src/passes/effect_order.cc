@@ -166,8 +166,7 @@ void EffectOrder::note_epochs(const std::vector<Node*>& order) {
     for (const Value input : node->inputs()) time = std::max(time, times[input.node->id()]);
     for (const Node* control : node->controls()) time = std::max(time, times[control->id()]);
     const bool is_write = writes(*node);
-    const bool may_fail = time > 0 && (!is_write || has_regions(*node)) &&
-                          !is_function_result(*node) && failure_of(*node) == Failure::kByValues;
+    const bool may_fail = time > 0 && !is_function_result(*node) && may_fail_by_values(*node);
     if (may_fail) time += time % 2;
     if ((may_fail || is_write) && time >= 2) node->set_attr(kEpochAttr, attr::integer(time / 2));
     if (!is_write) continue;
