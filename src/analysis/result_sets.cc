@@ -62,8 +62,8 @@ bool ResultSets::contains(Set set, size_t result) const {
   return (byte_at(bits_[set], result / 8) & 1U << result % 8) != 0;
 }
 
-void ResultSets::note(Node& control_result, Set set) const {
-  if (set != kAll) control_result.set_attr(kNeededByAttr, attr::string(bits_[set]));
+void ResultSets::note(Node& node, Set set) const {
+  node.set_attr(kNeededByAttr, attr::string(bits_[set]));
 }
 
 ResultSets::Set ResultSets::noted_on(const Node& control_result) {

@@ -14,7 +14,7 @@
 namespace graphshard {
 
 // On an entry's control result: the encoded set of the results that bring this side effect about.
-// Without it, all do.
+// Without it, all do. On an op that may fail: those that bring about a write which waits for it.
 inline constexpr std::string_view kNeededByAttr = "_needed_by";
 // On an entry whose results differ in the side effects or the inputs that they need.
 inline constexpr std::string_view kSeparateResultsAttr = "_separate_results";
@@ -46,7 +46,7 @@ class ResultSets {
   int size(Set set) const { return sizes_[set]; }
 
   // Writes and reads `kNeededByAttr`.
-  void note(Node& control_result, Set set) const;
+  void note(Node& node, Set set) const;
   Set noted_on(const Node& control_result);
 
  private:

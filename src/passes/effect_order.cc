@@ -142,7 +142,39 @@ void EffectOrder::note_needs(Function& entry, const std::vector<Node*>& order) {
     const bool is_needed_input = is_function_arg(*node) && needs[node->id()] != ResultSets::kNone;
     are_separate |= (is_needed_input ? needs[node->id()] : own) != ResultSets::kAll;
   }
-  if (are_separate) entry.set_attr(kSeparateResultsAttr, attr::boolean(true));
+  if (!are_separate) return;
+  entry.set_attr(kSeparateResultsAttr, attr::boolean(true));
+  note_guards(order, sets, needs);
+}
+
+bool EffectOrder::writes(const Node& node) const {
+  if (!has_regions(node))
+    return node.is_stateful() && declared_effect(node) == Effect::kWritesVariables;
+  const std::vector<Function*> regions = regions_of(node);
+  return std::any_of(regions.begin(), regions.end(),
+                     [&](const Function* region) { return writing_regions_.contains(region); });
+}
+
+// If an op fails, the writes that wait for it do not happen. So it must still run before them when
+// the control edges are gone, and only another result uses its value.
+void EffectOrder::note_guards(const std::vector<Node*>& order, ResultSets& sets,
+                              const std::vector<Results>& needs) const {
+  std::vector<Results> guarded(needs.size());
+  for (const Node* node : order) {
+    if (writes(*node)) guarded[node->id()] = needs[node->id()];
+  }
+  std::vector<Results> by_data = guarded;
+  spread_needs(order, sets, guarded);
+  for (auto at = order.rbegin(); at != order.rend(); ++at) {
+    Node& node = **at;
+    Results& own = by_data[node.id()];
+    if (is_function_result(node)) own = needs[node.id()];
+    if (!sets.includes(own, guarded[node.id()]) && failure_of(node) != Failure::kNever &&
+        !node.inputs().empty())
+      sets.note(node, guarded[node.id()]);
+    for (const Value input : node.inputs())
+      by_data[input.node->id()] = sets.unite(by_data[input.node->id()], own);
+  }
 }
 
 Results EffectOrder::results_allowing(const Node& node) const {
@@ -151,13 +183,6 @@ Results EffectOrder::results_allowing(const Node& node) const {
 }
 
 void EffectOrder::note_epochs(const std::vector<Node*>& order) {
-  const auto writes = [&](const Node& node) {
-    if (!has_regions(node))
-      return node.is_stateful() && declared_effect(node) == Effect::kWritesVariables;
-    const std::vector<Function*> regions = regions_of(node);
-    return std::any_of(regions.begin(), regions.end(),
-                       [&](const Function* region) { return writing_regions_.contains(region); });
-  };
   if (order.empty()) return;
   // Twice the epoch, and one more from its first write on.
   std::vector<uint32_t> times(order[0]->graph().id_limit());
@@ -289,8 +314,10 @@ void EffectOrder::link(Function& region, const std::vector<Variable>& variables,
     if (is_branch && !has_effect(*node)) region.add_control_result(node);
     all.add(own);
   }
-  for (Node* effect : effects(region))
-    sets.note(*region.add_control_result(effect), results_allowing(*effect));
+  for (Node* effect : effects(region)) {
+    Node* result = region.add_control_result(effect);
+    if (has_separate_results(region)) sets.note(*result, results_allowing(*effect));
+  }
   all.settle();
   footprints_[&region] = std::move(all);
 }

@@ -50,6 +50,9 @@ class EffectOrder {
   bool has_effect(const Node& node) const;
   ResultSets& sets_of(Function& region);
   ResultSets::Set results_allowing(const Node& node) const;
+  bool writes(const Node& node) const;
+  void note_guards(const std::vector<Node*>& order, ResultSets& sets,
+                   const std::vector<ResultSets::Set>& needs) const;
   void note_epochs(const std::vector<Node*>& order);
   void link(Function& region, const std::vector<Variable>& variables, bool is_branch);
   Footprint footprint_of(Node& node, const std::vector<Variable>& variables);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "analysis/result_sets.h"
 #include "ops/description.h"
 #include "ops/failures.h"
 #include "spmd/write_checks.h"
@@ -130,7 +131,7 @@ void FailureMarks::note(Node& node, size_t first_id) {
   const bool fails = writes ? !check_before_write(region_, node)
                             : !has_regions(node) && op_may_fail(all.facts, node);
   const bool steady = !region_.is_entry() && is_steady(all, node);
-  if (fails || steady || node.has_attr(kEpochAttr))
+  if (fails || steady || node.has_attr(kEpochAttr) || node.has_attr(kNeededByAttr))
     made_.push_back({&node, first_id, region_.local().body().id_limit(), fails, steady});
 }
 
@@ -146,6 +147,10 @@ void FailureMarks::finish() {
     // Of the nodes that stand for a write, only the op itself can fail.
     const bool fails = made->may_fail && (!is_device_write(global) || local->op() == global.op());
     if (fails || may_fail(*local)) local->set_attr(kMayFailAttr, marks.at(made->is_steady ? 1 : 0));
+    if (global.has_attr(kNeededByAttr) && (may_fail(*local) || has_regions(*local))) {
+      region_.local().add_control_result(local)->set_attr(kNeededByAttr,
+                                                          global.attr(kNeededByAttr));
+    }
     if (global.has_attr(kEpochAttr)) local->set_attr(kEpochAttr, global.attr(kEpochAttr));
   }
 }

@@ -172,6 +172,21 @@ def test_unordered_writes_for_two_outputs_leave_the_copies_equal(graphshard, tmp
         assert len(np.unique(fetch(loaded, ["a", "b", "copies"])["copies"])) == 1
 
 
+def test_a_write_stays_behind_a_failing_op_that_only_another_output_uses(graphshard, tmp_path):
+    def build(x):
+        w = counter("w")
+        found = tf.gather([1.0], tf.cast(x + 1, tf.int32))
+        with tf.control_dependencies([found]):
+            update = after(w.assign_add(1.0), 0.0)
+        return {"found": found, "update": update, "w": w + 0}
+
+    loaded = Loaded(shard(graphshard, export_outputs(tmp_path / "m", build), 4).path)
+    for _ in range(20):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            fetch(loaded, ["found", "update"])
+    assert fetch(loaded, ["w"]) == {"w": 1}
+
+
 def test_an_input_that_a_fetch_does_not_need_may_be_left_out(graphshard, tmp_path):
     with new_graph(), v1.Session() as session:
         x, labels = (v1.placeholder(tf.float32, [None, 2], name) for name in ("x", "labels"))

@@ -147,6 +147,10 @@ class History(Evaluation):
         self.unspecified = set()  # Those that the failing op itself writes, in part.
         self.passes = []  # Of the step that may fail.
         self.failed = set()  # The values that are never computed.
+        # Inputs whose sizes do not fit may be refused before any write.
+        self.may_stop_at_once = any(
+            step.function is may_fail and step.attrs["how"] in BAD_BATCH for step in program.walk()
+        )
         self.run(program)
 
     def nearest(self, w, value):
@@ -156,7 +160,7 @@ class History(Evaluation):
         return min(self.values[w], key=lambda x: distance(value, x))
 
     def _drop_earlier_values(self, variables):
-        for w in variables:
+        for w in [] if self.may_stop_at_once else variables:
             del self.values[w][:-1]
 
     def _call(self, block, *arguments):
