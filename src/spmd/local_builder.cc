@@ -7,7 +7,7 @@
 namespace graphshard {
 namespace {
 
-// These have no kernel for Fill or PadV2. Their zero has the bits of an integer's.
+// These have no kernel for Fill or PadV2.
 bool is_float8(DataType type) {
   constexpr DataType kFloat8E5m2{24};
   constexpr DataType kFloat8E4m3fn{25};
@@ -217,7 +217,7 @@ Value LocalBuilder::pad(Value tensor, int rank, int dimension, Size before, Size
 }
 
 Value LocalBuilder::zeros(Value shape, DataType type) {
-  if (is_float8(type)) return bitcast(zeros(shape, DataType::kUint8), type);
+  if (is_float8(type)) return cast(zeros(shape, DataType::kFloat), type);
   return op("Fill", {shape, constant(encode_reals(type, {}, {}))});
 }
 
