@@ -1,7 +1,5 @@
 #include "spmd/node_lowering.h"
 
-#include <absl/container/flat_hash_set.h>
-
 #include "ir/call_graph.h"
 #include "ops/description.h"
 #include "spmd/lowerings.h"
@@ -41,26 +39,14 @@ bool is_accumulator(LocalRegion& region, Value value, Node& sum) {
   return sole_user(value) == &sum && sole_user(sum.output()) == region.global().results()[index];
 }
 
-// oneDNN's kernels for these differ from TensorFlow's own by more than rounding: in how they round
-// to integers, in what they make of NaN and infinity, or in the shape of an empty result.
-bool differs_with_onednn(const Node& node) {
-  static const absl::flat_hash_set<std::string_view> kOps = {"Conv2D",
-                                                             "Conv2DBackpropFilter",
-                                                             "Conv2DBackpropInput",
-                                                             "Conv3D",
-                                                             "Conv3DBackpropFilterV2",
-                                                             "Conv3DBackpropInputV2",
-                                                             "DepthwiseConv2dNative",
-                                                             "DepthwiseConv2dNativeBackpropFilter",
-                                                             "DepthwiseConv2dNativeBackpropInput",
-                                                             "Dequantize",
-                                                             "MaxPool",
-                                                             "MaxPool3D",
-                                                             "MaxPool3DGrad",
-                                                             "MaxPoolGrad",
-                                                             "QuantizeV2",
-                                                             "Softmax"};
-  return kOps.contains(node.op());
+// oneDNN's kernels quantize with another rounding. Its convolutions give an empty result another
+// shape, and make no NaN of an infinite weight and the padding. A training step has no use for
+// that, and would pay for it: TensorFlow often reports an error in a PartitionedCall as
+// "cancelled".
+bool differs_with_onednn(const Node& node, bool is_training) {
+  if (node.is("QuantizeV2") || node.is("Dequantize")) return true;
+  return !is_training &&
+         (node.is("Conv2D") || node.is("Conv3D") || node.is("DepthwiseConv2dNative"));
 }
 
 // Gradients are full of these, and Grappler does not look into segments.
@@ -326,7 +312,8 @@ Node* NodeLowering::run_kernel() {
   for (Node* check : checks_) copy->add_control(check);
   checks_.clear();
   if (runs_once_) copy->set_attr(kOnceAttr, attr::boolean(true));
-  if (is_heavy() || differs_with_onednn(*node_)) copy->set_attr(kHeavyAttr, attr::boolean(true));
+  if (is_heavy() || differs_with_onednn(*node_, region_.partitioning().marks_failures))
+    copy->set_attr(kHeavyAttr, attr::boolean(true));
   results.resize(copy->num_outputs());
   for (int r = 0; r < std::ssize(results); ++r) results[r] = copy->output(r);
   if (LocalNotes* notes = builder().notes()) {
