@@ -312,7 +312,7 @@ Node* NodeLowering::run_kernel() {
   for (Node* check : checks_) copy->add_control(check);
   checks_.clear();
   if (runs_once_) copy->set_attr(kOnceAttr, attr::boolean(true));
-  if (is_heavy() || differs_with_onednn(*node_, region_.partitioning().marks_failures))
+  if (is_heavy() || differs_with_onednn(*node_, region_.partitioning().writing_entry != nullptr))
     copy->set_attr(kHeavyAttr, attr::boolean(true));
   results.resize(copy->num_outputs());
   for (int r = 0; r < std::ssize(results); ++r) results[r] = copy->output(r);
