@@ -201,7 +201,7 @@ class ShardedModel:
             from graphshard.runtime.conventions import read_conventions
 
             runtime = self._open()
-            conventions = read_conventions(self.path, runtime.meta.signature_def)
+            conventions = read_conventions(self.path, runtime.meta)
             if self.origin and self.origin.export:
                 conventions |= {k: t.convention for k, t in self.origin.export.traces.items()}
             self._running = Running(runtime, conventions)

@@ -134,41 +134,67 @@ bool is_default_entry(const EntryPoint& entry) {
   return !entry.is_signature && entry.key == kDefaultsEntry;
 }
 
-bool has_variables(Function& entry) {
+bool has_state(Function& entry) {
   const std::vector<Node*> nodes = with_reachable_nodes(entry.body().nodes());
-  return std::any_of(nodes.begin(), nodes.end(),
-                     [](const Node* node) { return is_variable_node(*node); });
+  return std::any_of(nodes.begin(), nodes.end(), [](const Node* node) {
+    return node->is_stateful() && !is_function_arg(*node) && !is_function_result(*node);
+  });
 }
 
-std::vector<Node*> result_nodes(const Graph& graph, const EntryPoint& entry) {
-  std::vector<Node*> nodes;
-  nodes.reserve(entry.outputs.size());
-  for (const EntryPoint::Output& output : entry.outputs)
-    nodes.push_back(graph.find_tensor(*output.name).node);
-  return nodes;
-}
-
-// A default must read a variable before the call that takes it writes any.
-void await_defaults(Graph& graph, std::span<const EntryPoint> entries, const EntryPoint& entry,
-                    const absl::flat_hash_set<Value>& read_from_variables) {
-  std::vector<Node*> given;
-  Builder b(graph, "graphshard/defaults");
-  for (const EntryPoint::Input& input : entry.inputs) {
-    if (!read_from_variables.contains(input.feed.tensor)) continue;
-    const Value value = graph.find_tensor(*input.name);
-    const auto is_used = [](Use use) { return !use.is_control(); };
-    // An edge from the placeholder itself would compute the default even where it is fed.
-    if (std::any_of(value.node->uses().begin(), value.node->uses().end(), is_used))
-      given.push_back(b.on(value.node->device()).node("Identity", {value}));
+// The inputs whose defaults use state, themselves or through other defaults.
+std::vector<Value> defaults_with_state(const Program& program,
+                                       std::span<const EntryPoint> entries) {
+  std::vector<Value> found;
+  std::vector<bool> is_taken(entries.size());
+  const auto take = [&](size_t e) {
+    is_taken[e] = true;
+    for (const EntryPoint::Output& result : entries[e].outputs) found.push_back(result.fetch);
+  };
+  absl::flat_hash_map<Value, std::vector<size_t>> readers;
+  for (size_t e = 0; e < entries.size(); ++e) {
+    if (!is_default_entry(entries[e])) continue;
+    if (has_state(*program.entries[e].function)) take(e);
+    for (const EntryPoint::Input& input : entries[e].inputs)
+      readers[input.feed.tensor].push_back(e);
   }
-  if (given.empty()) return;
+  for (size_t next = 0; next < found.size();) {
+    for (const size_t e : readers[found[next++]]) {
+      if (!is_taken[e]) take(e);
+    }
+  }
+  return found;
+}
+
+absl::flat_hash_set<const Node*> nodes_after(const Node& source) {
+  absl::flat_hash_set<const Node*> found;
+  for (std::vector<const Node*> pending = {&source}; !pending.empty();) {
+    const Node* node = pending.back();
+    pending.pop_back();
+    for (const Use use : node->uses()) {
+      if (found.insert(use.user).second) pending.push_back(use.user);
+    }
+  }
+  return found;
+}
+
+// A default must read a variable before the call that takes it writes any, and must not wait for
+// the mutex while that call holds it. Results that do not need the input stay free of it.
+void await_default(Node& placeholder, std::span<const EntryPoint> entries) {
+  Graph& graph = placeholder.graph();
+  const absl::flat_hash_set<const Node*> users = nodes_after(placeholder);
+  std::vector<Node*> waiting;
   std::vector<Node*> others;
-  for (const EntryPoint& other : entries) {
-    if (&other == &entry) continue;
-    for (Node* result : result_nodes(graph, other)) others.push_back(result);
+  for (const EntryPoint& entry : entries) {
+    for (const EntryPoint::Output& output : entry.outputs) {
+      Node* result = graph.find_tensor(*output.name).node;
+      (users.contains(result) ? waiting : others).push_back(result);
+    }
   }
-  const std::vector<Node*> own = needed_only_by(graph, result_nodes(graph, entry), others);
-  Gate(*b.on(given[0]->device()).after(given)).hold_all(own);
+  const std::vector<Node*> nodes = needed_only_by(graph, waiting, others);
+  // A control edge from the placeholder would compute the default even where it is fed. Grappler
+  // would turn an Identity into such an edge, but keeps an Assert.
+  Builder b(graph, placeholder.name(), placeholder.device());
+  Gate(*b.node("Assert", {b.number(1, DataType::kBool), placeholder.output()})).hold_all(nodes);
 }
 
 }  // namespace
@@ -222,17 +248,13 @@ void connect_input_defaults(Model& output, const Program& program,
   if (std::none_of(entries.begin(), entries.end(), is_default_entry)) return;
   Graph& graph = output.module->graph();
   absl::flat_hash_map<Value, Node*> placeholders;
-  absl::flat_hash_set<Value> read_from_variables;
-  for (size_t e = 0; e < entries.size(); ++e) {
-    for (const EntryPoint::Input& input : entries[e].inputs)
-      placeholders[input.feed.tensor] = graph.find_tensor(*input.name).node;
-    if (!is_default_entry(entries[e]) || !has_variables(*program.entries[e].function)) continue;
-    for (const EntryPoint::Output& result : entries[e].outputs)
-      read_from_variables.insert(result.fetch);
-  }
   for (const EntryPoint& entry : entries) {
-    if (entry.is_signature) await_defaults(graph, entries, entry, read_from_variables);
+    for (const EntryPoint::Input& input : entry.inputs)
+      placeholders[input.feed.tensor] = graph.find_tensor(*input.name).node;
   }
+  // While the inputs are plain placeholders, no walk passes from one entry into another.
+  for (const Value input : defaults_with_state(program, entries))
+    await_default(*placeholders.at(input), entries);
   for (const EntryPoint& entry : entries) {
     if (!is_default_entry(entry)) continue;
     for (const EntryPoint::Output& result : entry.outputs) {

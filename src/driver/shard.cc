@@ -48,7 +48,7 @@ void extract_entries(Program& program, std::span<const EntryPoint> entries) {
     for (const EntryPoint::Output& output : entry.outputs) fetches.push_back(output.fetch);
     program.entries.push_back(
         {entry.key, extract_entry(*program.module, entry_name(entry.key), feeds, fetches),
-         entry.is_signature});
+         entry.is_signature || entry.key == kDefaultsEntry});
   }
 }
 

@@ -38,7 +38,7 @@ def test_only_the_tables_in_use_are_filled(graphshard, tmp_path, form):
     def build():
         table_from(tmp_path / "left-behind")
         table_of(placeholder("keys", [2], tf.string), [1, 2])
-        tables = table_from(tmp_path / "words"), table_of(["ant", "cat"], [3, 4])
+        tables = [table_from(tmp_path / "words") for _ in "ab"] + [table_of(["ant", "cat"], [3, 4])]
         x = placeholder(shape=[None], dtype=tf.string)
         outputs = {f"y{i}": tf.gather(W, table.lookup(x)) for i, table in enumerate(tables)}
         return {"x": x}, outputs, [table.initializer for table in tables]
@@ -120,6 +120,18 @@ def test_slots_that_came_after_the_saver_are_initialised(graphshard, tmp_path):
 
     calls = [{"x": X}] * 3
     assert_agrees(graphshard, write(tmp_path, "meta", build, *calls, make_saver=make_saver), *calls)
+
+
+def test_local_variables_that_an_early_release_listed_by_name(graphshard, tmp_path):
+    def build():
+        x, scale = placeholder(), variable(W[0], "scale", **LOCAL)
+        return {"x": x}, {"y": x @ variable(W, "w") * scale}, scale.initializer
+
+    model = write(tmp_path, "meta", build, {"x": X})
+    meta = v1.MetaGraphDef.FromString(model.arguments[0].read_bytes())
+    meta.collection_def["local_variables"].node_list.value.append("scale:0")
+    model.arguments[0].write_bytes(meta.SerializeToString())
+    assert_agrees(graphshard, model, {"x": X})
 
 
 def two_weights():

@@ -7,7 +7,9 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from conftest import COMMAND
 from loaders import CLoader, call_signature, eagerly, in_session, session_with
+from private_network import needs_private_network, run_privately
 from sharding import assert_same, export, floats, new_graph, shard, tensors_of, v1
 
 from examples.local_cluster import write_cluster
@@ -68,10 +70,10 @@ def test_so_do_keras_and_saved_model_cli_in_a_fresh_process(graphshard, linear):
     script = f"""
 import keras, sys, tensorflow as tf
 from tensorflow.python.tools import saved_model_cli as cli
-x = {{"x": tf.ones([32, 4]).numpy()}}
+path, x = {str(out)!r}, {{"x": tf.ones([32, 4]).numpy()}}
 for load in (
-    lambda: keras.layers.TFSMLayer({str(out)!r}, call_endpoint="serving_default"),
-    lambda: cli.run_saved_model_with_feed_dict({str(out)!r}, "serve", "serving_default", x, None, False),
+    lambda: keras.layers.TFSMLayer(path, call_endpoint="serving_default"),
+    lambda: cli.run_saved_model_with_feed_dict(path, "serve", "serving_default", x, None, False),
 ):
     try:
         load()
@@ -111,6 +113,26 @@ def test_a_model_for_a_cluster_asks_for_one(graphshard, linear, tmp_path, has_va
     for load in (eagerly, in_session, lambda *given: in_session(*given, soft=True)):
         with pytest.raises(tf.errors.InvalidArgumentError, match="needs-4-devices-in-a-cluster"):
             load(out, {"x": X})
+
+
+@needs_private_network
+def test_workers_with_too_few_devices_are_told_how_many(graphshard, linear, tmp_path):
+    cluster = write_cluster(tmp_path / "cluster", 1)
+    out = shard(graphshard, linear, "model=4", *SPLIT, "--cluster", cluster).path
+    script = f"""
+import pathlib, tensorflow as tf
+from examples.local_cluster import Workers
+with Workers({str(COMMAND)!r}, pathlib.Path({str(cluster)!r}), cpus=2) as workers:
+    workers.wait_until_serving()
+    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    with tf.compat.v1.Session(workers.target, tf.Graph(), config) as session:
+        try:
+            tf.compat.v1.saved_model.load(session, ["serve"], {str(out)!r})
+        except tf.errors.InvalidArgumentError as error:
+            print(error.message)
+"""
+    done = run_privately(sys.executable, "-c", script)
+    assert "graphshard worker --cpus 4" in done.stdout, done.stderr
 
 
 def import_file(path):

@@ -7,6 +7,8 @@ from sharding import Loaded, assert_same, floats, new_graph, new_session, v1
 from tensorflow.python.saved_model import builder_impl, loader_impl
 from tf1_files import FORMS, placeholder, signature_of, variable, write
 
+import graphshard as api
+
 X, W = floats(8, 6), floats(6, 6)
 
 
@@ -39,6 +41,12 @@ def test_defaults_from_inputs_variables_and_other_defaults(graphshard, tmp_path,
     calls = [{"x": X, **given}, {"x": X[:5]}, *({"x": X, key: x} for key, x in given.items())]
     model = assert_agrees(graphshard, tmp_path, form, build, *calls)
     assert_same(model.results[0], eagerly(tmp_path / "out", calls[0]))
+    opened = [api.load(tmp_path / "out")]
+    if form == "saved_model":
+        opened.append(api.shard(model.arguments[0], mesh=2))
+    for sharded in opened:
+        for inputs, want in zip(calls[:3], model.results, strict=False):
+            assert_same(want, sharded(**inputs))
 
 
 def test_a_default_reads_a_variable_before_the_step_writes_it(graphshard, tmp_path):
@@ -47,12 +55,44 @@ def test_a_default_reads_a_variable_before_the_step_writes_it(graphshard, tmp_pa
         slow = tf.reduce_mean(tf.eye(300) @ tf.eye(300))
         with tf.control_dependencies([slow]):
             rate = optional(step.read_value() * 2, [])
-        y = x * rate
+        doubled = optional(rate * 2, [])
+        y = x * doubled
         with tf.control_dependencies([y]), tf.control_dependencies([step.assign_add(1.0)]):
-            return {"x": x, "rate": rate}, {"y": tf.identity(y)}
+            return {"x": x, "rate": rate, "doubled": doubled}, {"y": tf.identity(y)}
 
     calls = [{"x": X}] * 10 + [{"x": X, "rate": 0.5}, {"x": X}]
     assert_agrees(graphshard, tmp_path, "saved_model", build, *calls)
+
+
+def test_a_seeded_default_is_drawn_only_for_the_outputs_that_need_it(graphshard, tmp_path):
+    def build():
+        x, total = placeholder(), v1.Variable(0.0, name="total", use_resource=True)
+        noise = optional(tf.random.normal(tf.shape(x), seed=1))
+        return {"x": x, "noise": noise}, {
+            "y": total.assign_add(tf.reduce_sum(noise)),
+            "z": x * total,
+        }
+
+    model = write(tmp_path, "saved_model", build)
+    results = []
+    for path in (model.arguments[0], model.shard(graphshard)):
+        loaded = Loaded(path)
+        outputs = loaded.meta.signature_def["serving_default"].outputs
+        results.append(
+            {i: loaded.session.run(outputs[key].name, {"x:0": X}) for i, key in enumerate("yzzyz")}
+        )
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_a_pinned_shape_rules_out_a_default_of_another(graphshard, tmp_path, is_constant):
+    def build():
+        w = variable(W, "w")
+        x = optional(X[:1] if is_constant else w[:1])
+        return {"x": x}, {"y": x @ w}
+
+    out = write(tmp_path, "saved_model", build).shard(graphshard, "--input-shape", "x=8,6")
+    assert_same({"y": X @ W}, Loaded(out)(x=X))
 
 
 def test_defaults_from_one_iterator_take_one_element(graphshard, tmp_path):

@@ -133,7 +133,7 @@ def test_an_unknown_op_matters_only_where_it_is_needed(graphshard, tmp_path):
     )
     assert shard(graphshard, graph, "2", "--feed", "x", "--fetch", "y").exchanges() == 1
     command = ["shard", graph, "-o", tmp_path / "no", "--mesh", "2"]
-    done = graphshard(*command, "--feed", "x", "--fetch", "odd", status=1)
-    assert "'odd' (Mystery)" in done.stderr
+    needed = shard(graphshard, graph, "2", "--feed", "x", "--fetch", "odd", name="odd")
+    assert needed.whole_ops() == ["Mystery"]
     done = graphshard(*command, "--fetch", "y", status=1)
     assert "'x' (Placeholder): it is needed, but nothing feeds it" in done.stderr

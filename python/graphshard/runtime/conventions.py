@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -56,8 +56,10 @@ def spec_of(info: Any) -> Any:
 class KeyedConvention:
     """A saved signature's: tensors by key, in and out."""
 
-    def __init__(self, definition: Any) -> None:
-        self.specs = {key: spec_of(info) for key, info in sorted(definition.inputs.items())}
+    def __init__(self, definition: Any, with_defaults: Collection[str]) -> None:
+        inputs = sorted(definition.inputs.items())
+        self.specs = {key: spec_of(info) for key, info in inputs}
+        self.required = [key for key, info in inputs if info.name not in with_defaults]
 
     def inputs_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         given = dict(kwargs)
@@ -65,9 +67,13 @@ class KeyedConvention:
             given, args = {**args[0], **kwargs}, ()
         elif len(args) == len(self.specs) == 1 and not kwargs:
             given, args = dict(zip(self.specs, args, strict=True)), ()
-        if args or given.keys() != self.specs.keys():
+        elif len(args) == len(self.required) == 1 and self.required[0] not in kwargs:
+            given, args = {self.required[0]: args[0], **kwargs}, ()
+        if args or not set(self.required) <= given.keys() <= self.specs.keys():
             raise UsageError(f"give these inputs, by keyword or in a dict: {', '.join(self.specs)}")
-        return {key: fitted(given[key], spec, key) for key, spec in self.specs.items()}
+        return {
+            key: fitted(given[key], spec, key) for key, spec in self.specs.items() if key in given
+        }
 
     def result_of(self, outputs: dict[str, Any]) -> Any:
         return outputs
@@ -186,8 +192,12 @@ def decoded_convention(text: str) -> FunctionConvention:
     return FunctionConvention(Parameters(kinds, defaults), dict(arguments), *rest)
 
 
-def read_conventions(folder: Path, signatures: Mapping[str, Any]) -> dict[str, Convention]:
-    conventions: dict[str, Convention] = {k: KeyedConvention(s) for k, s in signatures.items()}
+def read_conventions(folder: Path, meta: Any) -> dict[str, Convention]:
+    signatures, nodes = meta.signature_def, meta.graph_def.node
+    with_defaults = {f"{node.name}:0" for node in nodes if node.op == "PlaceholderWithDefault"}
+    conventions: dict[str, Convention] = {
+        key: KeyedConvention(signature, with_defaults) for key, signature in signatures.items()
+    }
     file = folder / CALLS_FILE
     if not file.exists():
         return conventions

@@ -18,6 +18,7 @@ class EagerRuntime(Runtime):
         self._has_objects = self.meta.HasField("object_graph_def")
         self._has_state = any("shared_name" in node.attr for node in all_nodes(self.meta.graph_def))
         self._saver_functions: dict[str, Any] = {}
+        self._with_defaults: dict[tuple[str, ...], Any] = {}
 
     def call(self, key: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if self._has_state:
@@ -26,7 +27,16 @@ class EagerRuntime(Runtime):
             name: value if tf.is_tensor(value) else tf.convert_to_tensor(value)
             for name, value in inputs.items()
         }
-        return dict(self._loaded.signatures[key](**tensors))
+        definition = self.meta.signature_def[key]
+        if self._has_objects or len(tensors) == len(definition.inputs):
+            return dict(self._loaded.signatures[key](**tensors))
+        # The loader's own signatures have no optional inputs.
+        form = key, *tensors
+        if form not in self._with_defaults:
+            element = self._loaded.graph.as_graph_element
+            feeds = [element(definition.inputs[name].name) for name in tensors]
+            self._with_defaults[form] = self._loaded.prune(feeds, dict(definition.outputs))
+        return dict(self._with_defaults[form](*tensors.values()))
 
     def run_saver(self, name: str, prefix: str) -> None:
         if self._has_objects:
@@ -44,6 +54,7 @@ class EagerRuntime(Runtime):
         """The loader frees only the variables of an object graph, so the others go by name."""
         loaded, self._loaded = self._loaded, None
         self._saver_functions.clear()
+        self._with_defaults.clear()
         if self._has_objects:
             return
         names = {

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +29,15 @@ def components(values: Any) -> list[Any]:
 
 
 class Signature:
-    """Runs a signature on flat lists of arrays."""
+    """Runs a signature on flat lists of arrays, for the inputs that `keys` name."""
 
-    def __init__(self, definition: Any, session: Any) -> None:
+    def __init__(self, definition: Any, keys: Iterable[str], session: Any) -> None:
         def element(info: Any) -> Any:
             if info.name:
                 return session.graph.as_graph_element(info.name)
             return utils_impl.get_tensor_from_tensor_info(info, session.graph)
 
-        inputs = {key: element(info) for key, info in definition.inputs.items()}
+        inputs = {key: element(definition.inputs[key]) for key in keys}
         outputs = {key: element(info) for key, info in definition.outputs.items()}
         targets = [op.name for op in outputs.values() if isinstance(op, tf.Operation)]
         outputs = {k: v for k, v in outputs.items() if not isinstance(v, tf.Operation)}
@@ -78,22 +78,24 @@ class SessionRuntime(Runtime):
         except BaseException:
             self._close()
             raise
-        self._signatures: dict[str, Signature] = {}
+        self._signatures: dict[tuple[str, frozenset[str]], Signature] = {}
         self._lock = threading.Lock()
 
     def call(self, key: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        if key not in self._signatures:
+        form = key, frozenset(inputs)
+        if form not in self._signatures:
             with self._lock:
-                if key not in self._signatures:
-                    self._signatures[key] = Signature(self.meta.signature_def[key], self._session)
-        signature, values = self._signatures[key], components(dict(inputs))
+                if form not in self._signatures:
+                    definition = self.meta.signature_def[key]
+                    self._signatures[form] = Signature(definition, inputs, self._session)
+        signature, values = self._signatures[form], components(dict(inputs))
         types = [output.dtype for output in signature.outputs]
         if tf.executing_eagerly():
             results = list(map(tf.constant, signature(*values), types))
         else:
             forbid_saving_caller()
             # Through `self`, so that the caller's graph keeps the session open.
-            results = tf.numpy_function(lambda *x: self._signatures[key](*x), values, types)
+            results = tf.numpy_function(lambda *x: self._signatures[form](*x), values, types)
             for result, output in zip(results, signature.outputs, strict=True):
                 result.set_shape(output.shape)
         return dict(tf.nest.pack_sequence_as(signature.structure, results, expand_composites=True))
