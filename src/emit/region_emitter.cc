@@ -1,5 +1,7 @@
 #include "emit/region_emitter.h"
 
+#include "analysis/compiled.h"
+#include "emit/compiled_groups.h"
 #include "emit/host_work.h"
 #include "emit/repeats.h"
 
@@ -52,7 +54,7 @@ void RegionEmitter::emit(std::vector<Step> steps, const std::vector<PerDevice>& 
   const std::vector<bool> takes_handles = emit_handles(segments);
   std::optional<StateLock> lock;
   if (!ticket) {
-    lock.emplace(region_, needs_, steps, emitter_.program_);
+    lock.emplace(region_, needs_, steps, emitter_.program_, collectives_.has_value());
     lock->open(emitter_.lock_functions_, builder_, emitter_.needs_intact_variables_);
   }
   for (size_t s = 0, segment = 0; s < steps.size(); ++s) {
@@ -259,6 +261,7 @@ Node* RegionEmitter::emit_once(Node& node) {
     made->rename(fmt::format("{}/{}", scope_, node.name()));
     made->set_device(target_.host);
     made->set_inputs(inputs);
+    if (is_compiled(node)) compile_alone(*made, emitter_.library_);
     wait_for(node.controls(), made);
   }
   for (const Value output : node.outputs())

@@ -4,6 +4,7 @@
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
 #include "ir/verifier.h"
+#include "passes/compiled_calls.h"
 #include "passes/functional_ops.h"
 #include "passes/functionalize.h"
 #include "passes/inline.h"
@@ -61,6 +62,9 @@ class RegionBuilder {
     if (mentions_ != nullptr) mentions_->add(nodes);
   }
 
+  // The region of a TPU cluster runs on TensorFlow's kernels.
+  bool keeps_compilation() const { return mentions_ != nullptr; }
+
   void modernize(Function& function, bool is_entry = false) {
     if (!modernized_.insert(&function).second) return;
     Graph& body = function.body();
@@ -79,6 +83,7 @@ class RegionBuilder {
       }
     };
     add(region.body().nodes());
+    CompiledCalls calls;
     for (size_t i = 0; i < pending.size(); ++i) {
       Node& node = *pending[i];
       const std::string_view op = functional_op(node);
@@ -90,11 +95,19 @@ class RegionBuilder {
         pending.push_back(make_loop(node, depth));
       } else if (nests) {
         make_branches(node, depth);
-      } else if (Function* callee = called_function(node);
-                 callee != nullptr && !stays_a_call(node, *callee)) {
-        add(expand(node, *callee));
+      } else if (Function* callee = called_function(node)) {
+        const auto compiled = keeps_compilation() ? calls.begin(node) : CompiledCalls::Call();
+        if (stays_a_call(node, *callee)) {
+          set_compiled(node, compiled.mark);
+          continue;
+        }
+        node.remove_attr(kCompiledAttr);
+        const std::vector<Node*> inlined = expand(node, *callee);
+        calls.mark(compiled, inlined);
+        add(inlined);
       }
     }
+    calls.pin_random_ops(region.body());
   }
 
   // Returns the nodes that take the call's place.
@@ -130,6 +143,9 @@ class RegionBuilder {
         fmt::format("{}/{}", owner.name(), role), "StatefulPartitionedCall", inputs,
         {{"f", attr::function(callee)}, {"Tout", attr::types(results)}});
     made->set_origin(owner.origin());
+    const Compiled mark = keeps_compilation() ? compilation_within(owner) : Compiled::kNo;
+    const bool repeats = mark != Compiled::kNo && functional_op(owner) == "While";
+    set_compiled(*made, repeats ? Compiled::kInLoop : mark);
     return made;
   }
 

@@ -29,8 +29,11 @@ struct Partitioning {
   // For each value, every layout that it has been made in; the first is the one it was born with.
   std::vector<absl::InlinedVector<MadeShard, 1>> shards = {};
   std::optional<SeededOps> seeded = {};  // Once one has been met.
+  // The dimensions whose sizes were taken to equal other sizes, by tensor.
+  absl::flat_hash_map<Value, std::vector<int>> equated_sizes = {};
   bool has_loops = false;
-  bool marks_failures = false;  // In the entry that is being partitioned.
+  // The entry that is being partitioned, if it writes variables on several devices.
+  const Function* writing_entry = nullptr;
 
   const SeededOps& seeded_ops() { return seeded ? *seeded : seeded.emplace(facts.program()); }
   // Without the units that do not divide the value's sizes: their symbols may have no value yet.
@@ -74,6 +77,8 @@ class LocalRegion {
   void define(Value value, Value local, const Layout* layout);
   // Makes `value`, from now on, come in this layout.
   void redefine(Value value, const Shard& shard);
+  // Puts `local` in the place of the shard that has just been defined.
+  void replace(Value value, Value local);
   const Layout& layout_of(Value value) const;
   // Reshards if need be. A value from outside the region is resharded out there, once.
   Value get(Value value, const Layout& layout);
@@ -91,6 +96,8 @@ class LocalRegion {
   Node* effect_of(const Node& global) const;
 
   SavedFiles saved_files;
+  // The checks that a size equals another, or else is 1 if it may be broadcast.
+  absl::flat_hash_map<std::tuple<Dim, Dim, bool>, Node*> size_checks;
 
  private:
   absl::InlinedVector<MadeShard, 1>& shards_of(Value value) const;

@@ -1,5 +1,6 @@
 """A program is a list of steps, each a call of TensorFlow. It runs eagerly or builds a graph."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,6 +24,9 @@ class Value:
         self.shape = list(zip(*(x.shape.as_list() for x in self.samples), strict=True))
         self.rank = len(self.shape)
         self.stated = [size[0] if is_fixed(size) else None for size in self.shape]
+
+    def may_be_empty(self):
+        return any(0 in size for size in self.shape)
 
     def __repr__(self):
         return self.name
@@ -70,6 +74,7 @@ class Block:
     parameters: list
     steps: list
     results: list
+    early: int = 0  # So many of the first results do not wait for the block's writes.
 
     def __repr__(self):
         return "block"
@@ -114,7 +119,7 @@ class Block:
             for block in step.blocks():
                 yield f"  block{block.parameters}:"
                 yield from (f"    {line}" for line in block.lines())
-        yield f"return {self.results}"
+        yield f"return {self.results}" + f", {self.early} of them early" * bool(self.early)
 
 
 @dataclass(eq=False)
@@ -129,6 +134,9 @@ class Step:
 
     def takes_variable(self):
         return any(isinstance(x, Variable) for x in self.operands)
+
+    def variables(self):
+        return list(dict.fromkeys(x for x in self.uses() if isinstance(x, Variable)))
 
     def parameters(self):
         """Those of its blocks, but not an operand that stands for itself in there."""
@@ -154,6 +162,16 @@ class Samples(dict):
         return Samples(self.run, self)
 
 
+def feature(name):
+    """Marks a step's function, so that a run says how many programs with it agreed."""
+
+    def mark(function):
+        function.feature = name
+        return function
+
+    return mark
+
+
 def unchanged(value, tensor):
     return tensor
 
@@ -175,21 +193,22 @@ class Evaluation:
         return [self._operand(item) for item in x] if isinstance(x, list) else x
 
     def _call(self, block, *arguments):
-        inner = Evaluation(self.tensors.copy(), self.finish, self.twin)
+        inner = copy.copy(self)
+        inner.tensors, inner.pending = self.tensors.copy(), {}
         for parameter, argument in zip(block.parameters, arguments, strict=True):
             inner.tensors[parameter] = self.finish(parameter, argument)
         results = inner.run(block)
         if not inner.pending:
             return results
         with tf.control_dependencies(inner.effects()):
-            return [tf.identity(x) for x in results]
+            return results[: block.early] + [tf.identity(x) for x in results[block.early :]]
 
     def effects(self):
         return [op for ops in self.pending.values() for op in ops]
 
     def apply(self, step):
         operands = [self._operand(x) for x in step.operands]
-        variables = [x for x in step.uses() if isinstance(x, Variable)]
+        variables = step.variables()
         function = (
             self.twin(step.function) if self.twin and step.takes_variable() else step.function
         )
