@@ -1,12 +1,12 @@
 #include "analysis/compiled_rules.h"
 
 #include <absl/container/flat_hash_map.h>
-#include <absl/container/flat_hash_set.h>
 
 #include <algorithm>
 
 #include "analysis/compiled.h"
 #include "ops/description.h"
+#include "support/text.h"
 #include "support/wire.h"
 
 namespace graphshard {
@@ -105,39 +105,17 @@ NodeInference infer_xla_op(Node& node, DescribeFunction describe,
 
 // The others rely on how TensorFlow's kernel treats ties, NaNs, infinities or bad indices.
 bool keeps_xla_results(std::string_view lowering) {
-  static const absl::flat_hash_set<std::string_view> kLowerings = {"batch_norm",
-                                                                   "batch_norm_grad",
-                                                                   "batch_to_space",
-                                                                   "broadcast_gradient",
-                                                                   "concat",
-                                                                   "cumulative",
-                                                                   "diagonal",
-                                                                   "ensure_shape",
-                                                                   "euclidean_norm",
-                                                                   "kernel",
-                                                                   "mean",
-                                                                   "mirror_pad",
-                                                                   "one_hot",
-                                                                   "open_reshape",
-                                                                   "pad",
-                                                                   "reverse",
-                                                                   "roll",
-                                                                   "slice",
-                                                                   "softmax",
-                                                                   "space_to_batch",
-                                                                   "split",
-                                                                   "strided_slice",
-                                                                   "strided_slice_grad",
-                                                                   "tile",
-                                                                   "window",
-                                                                   "with_hidden_result",
-                                                                   "with_hidden_shapes",
-                                                                   "with_stated_shapes"};
-  return kLowerings.contains(lowering);
+  static const std::vector<std::string_view> kLowerings = split(
+      "batch_norm batch_norm_grad batch_to_space broadcast_gradient concat cumulative diagonal "
+      "ensure_shape euclidean_norm kernel mean mirror_pad one_hot open_reshape pad reverse roll "
+      "slice softmax space_to_batch split strided_slice strided_slice_grad tile window "
+      "with_hidden_result with_hidden_shapes with_stated_shapes",
+      ' ');
+  return std::find(kLowerings.begin(), kLowerings.end(), lowering) != kLowerings.end();
 }
 
-// Whether a shard can draw its own rows: of XLA's random numbers, only these follow from their place
-// in Philox's stream. A draw that Grappler may fold must stay as it is.
+// Whether a shard can draw its own rows: of XLA's random numbers, only these follow from their
+// place in Philox's stream. A draw that Grappler may fold must stay as it is.
 bool can_draw_by_rows(const Node& node, std::span<const Facts* const> operands) {
   constexpr int64_t kThreeFry = 2;
   if (!node.has_attr(kPinnedAttr)) return false;

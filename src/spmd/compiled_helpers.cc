@@ -2,68 +2,24 @@
 
 #include <absl/container/flat_hash_set.h>
 
+#include <algorithm>
+
 #include "analysis/compiled.h"
+#include "support/text.h"
 
 namespace graphshard {
 namespace {
 
 bool is_the_same_in_xla(const Node& helper) {
-  static const absl::flat_hash_set<std::string_view> kOps = {"AddN",
-                                                             "AddV2",
-                                                             "All",
-                                                             "Any",
-                                                             "Bitcast",
-                                                             "Cast",
-                                                             "ConcatV2",
-                                                             "Conj",
-                                                             "Cumprod",
-                                                             "Cumsum",
-                                                             "CumulativeLogsumexp",
-                                                             "EnsureShape",
-                                                             "Equal",
-                                                             "Exp",
-                                                             "ExpandDims",
-                                                             "Fill",
-                                                             "FloorDiv",
-                                                             "FloorMod",
-                                                             "GatherV2",
-                                                             "Greater",
-                                                             "GreaterEqual",
-                                                             "Identity",
-                                                             "Less",
-                                                             "Log",
-                                                             "LogicalAnd",
-                                                             "LogicalNot",
-                                                             "Max",
-                                                             "Maximum",
-                                                             "Minimum",
-                                                             "Mul",
-                                                             "MulNoNan",
-                                                             "Pack",
-                                                             "PadV2",
-                                                             "PlaceholderWithDefault",
-                                                             "Prod",
-                                                             "Range",
-                                                             "Rank",
-                                                             "RealDiv",
-                                                             "Relu",
-                                                             "Reshape",
-                                                             "ReverseV2",
-                                                             "Rsqrt",
-                                                             "SelectV2",
-                                                             "Shape",
-                                                             "Size",
-                                                             "Slice",
-                                                             "Sqrt",
-                                                             "Square",
-                                                             "SquaredDifference",
-                                                             "Squeeze",
-                                                             
-                                                             "Sub",
-                                                             "Sum",
-                                                             "TruncateDiv",
-                                                             "ZerosLike"};
-  return kOps.contains(helper.op()) && !helper.has_attr(kOnceAttr);
+  static const std::vector<std::string_view> kOps = split(
+      "AddN AddV2 All Any Bitcast Cast ConcatV2 Conj Cumprod Cumsum CumulativeLogsumexp "
+      "EnsureShape Equal Exp ExpandDims Fill FloorDiv FloorMod GatherV2 Greater GreaterEqual "
+      "Identity Less Log LogicalAnd LogicalNot Max Maximum Minimum Mul MulNoNan Pack PadV2 "
+      "PlaceholderWithDefault Prod Range Rank RealDiv Relu Reshape ReverseV2 Rsqrt SelectV2 "
+      "Shape Size Slice Sqrt Square SquaredDifference Squeeze Sub Sum TruncateDiv ZerosLike",
+      ' ');
+  return std::find(kOps.begin(), kOps.end(), helper.op()) != kOps.end() &&
+         !helper.has_attr(kOnceAttr);
 }
 
 }  // namespace

@@ -5,7 +5,18 @@ import functools
 import numpy as np
 import pytest
 import tensorflow as tf
-from sharding import Loaded, assert_same, export, floats, ints, layouts, shard, with_gradients
+from sharding import (
+    Loaded,
+    assert_same,
+    export,
+    floats,
+    ints,
+    layouts,
+    new_graph,
+    new_session,
+    shard,
+    with_gradients,
+)
 from tensorflow.compiler.mlir.stablehlo import stablehlo
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
@@ -282,6 +293,16 @@ def test_a_stablehlo_module(graphshard, tmp_path):
     assert sharded.whole_ops() == ["XlaCallModule"]
 
 
+def test_each_shard_draws_its_own_rows_of_a_dropout_mask(graphshard, tmp_path):
+    drop = compiled(lambda x, seed: tf.nn.experimental.stateless_dropout(x, 0.5, seed))
+    inputs = {"x": X, "seed": np.int32([1, 2])}
+    model = export(tmp_path / "model", drop, inputs)
+    sharded = shard(graphshard, model, "a=3", *layouts("x=a"))
+    sharded.assert_agrees(inputs)
+    # The partitioner moves the counter on as an int64.
+    assert {"Bitcast", "StatelessRandomUniformV2"} <= compiled_ops(sharded.path)
+
+
 def test_a_jit_scope(graphshard, tmp_path):
     def scoped(x):
         with tf.xla.experimental.jit_scope():
@@ -297,6 +318,20 @@ def test_the_python_function():
     cast = tf.function(lambda x: tf.cast(x * 300, tf.uint8), jit_compile=True)
     sharded = graphshard.shard(cast, tf.TensorSpec(X.shape), mesh=2)
     np.testing.assert_array_equal(sharded(X), cast(X))
+
+
+def test_lower_leaves_a_compiled_call_outside_a_cluster(graphshard, tmp_path):
+    cast = compiled(lambda x: tf.cast(x * 300, tf.uint8))
+    with new_graph() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, X.shape, "x")
+        tf.identity(cast(tf.compat.v1.tpu.rewrite(lambda x: x + 1, [x])[0]), "y")
+    (tmp_path / "in.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    graphshard("lower", tmp_path / "in.pb", "-o", tmp_path / "out.pb")
+    with new_session() as session:
+        lowered = tf.compat.v1.GraphDef.FromString((tmp_path / "out.pb").read_bytes())
+        tf.import_graph_def(lowered, name="")
+        got = session.run("y:0", {"x:0": X})
+    np.testing.assert_array_equal(got, cast(X + 1))
 
 
 def test_the_inline_pass_leaves_a_compiled_call(graphshard, tmp_path):
