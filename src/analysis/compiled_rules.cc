@@ -156,13 +156,15 @@ void adapt_rule(const Node& node, std::span<const Facts* const> operands, Rule& 
   const std::string_view lowering = rule.lowering;
   if (node.op().starts_with("TensorList")) {
     if (is_compiled(node) && lowering.empty()) always_lower(rule, "compiled_list_access");
-  } else if (node.is("DenseBincount")) {
-    forbid_all_splits(rule);  // For an empty shard, XLA's result has the wrong rank.
+  } else if (node.op().ends_with("Bincount")) {
+    forbid_all_splits(rule);  // XLA's result for a shard, or an empty one, has another shape.
   } else if (lowering == "random") {
     if (node.is_stateful() || can_draw_by_rows(node, operands)) return;
     forbid_all_splits(rule);
     rule.lowering = {};
     rule.always_lowers = false;
+    if (is_compiled(node) && !node.has_attr(kPinnedAttr) && !operands[0]->constant())
+      always_lower(rule, "compiled_foldable_draw");
   } else if (lowering == "gather") {
     rule.lowering = "compiled_gather";
   } else if (lowering == "gather_nd") {

@@ -170,12 +170,31 @@ void replace_by_call(const std::vector<Node*>& members, FunctionLibrary& library
 
 bool joins_a_group(const Node& node) { return is_compiled(node) && !node.is_stateful(); }
 
+// What follows from constants joins its first user, so that it is still constant there.
+void delay_constant_work(const std::vector<Node*>& order, std::vector<size_t>& stages) {
+  std::vector<bool> is_constant(stages.size());
+  const auto is_known = [&](Value input) {
+    return is_compiled_in(*input.node) || is_constant[input.node->id()];
+  };
+  for (const Node* node : order) {
+    is_constant[node->id()] = joins_a_group(*node) && !has_data_dependent_size(*node) &&
+                              std::all_of(node->inputs().begin(), node->inputs().end(), is_known);
+  }
+  for (auto node = order.rbegin(); node != order.rend(); ++node) {
+    if (!is_constant[(*node)->id()] || (*node)->uses().empty()) continue;
+    size_t latest = SIZE_MAX;
+    for (const Use use : (*node)->uses())
+      latest = std::min(latest, stages[use.user->id()] - (joins_a_group(*use.user) ? 0 : 1));
+    stages[(*node)->id()] = latest;
+  }
+}
+
 // A node's stage is the most groups that a path to it has left. So no path leaves the marked nodes
 // of one stage and comes back to them.
 std::vector<std::vector<Node*>> groups_by_stage(const Graph& graph) {
   std::vector<size_t> stages(graph.id_limit());
-  std::vector<std::vector<Node*>> groups;
-  for (Node* node : topological_order(graph)) {
+  const std::vector<Node*> order = topological_order(graph);
+  for (const Node* node : order) {
     const bool is_member = joins_a_group(*node);
     size_t& stage = stages[node->id()];
     const auto follow = [&](const Node& source) {
@@ -184,7 +203,12 @@ std::vector<std::vector<Node*>> groups_by_stage(const Graph& graph) {
     };
     for (const Value input : node->inputs()) follow(*input.node);
     for (const Node* control : node->controls()) follow(*control);
-    if (!is_member) continue;
+  }
+  delay_constant_work(order, stages);
+  std::vector<std::vector<Node*>> groups;
+  for (Node* node : order) {
+    if (!joins_a_group(*node)) continue;
+    const size_t stage = stages[node->id()];
     if (groups.size() <= stage) groups.resize(stage + 1);
     groups[stage].push_back(node);
   }

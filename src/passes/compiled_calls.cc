@@ -122,8 +122,11 @@ void CompiledCalls::pin_random_ops(const Graph& graph) {
     const auto is_known = [&](Value input) {
       return is_foldable[input.node->id()] && scope_of(*input.node) == scope;
     };
-    is_foldable[node->id()] = scope != 0 && !node->is_stateful() &&
-                              std::all_of(node->inputs().begin(), node->inputs().end(), is_known);
+    // Sizes are known, and folded, when the function is compiled.
+    const bool measures = node->is("Shape") || node->is("ShapeN") || node->is("Size");
+    is_foldable[node->id()] =
+        scope != 0 && !node->is_stateful() &&
+        (measures || std::all_of(node->inputs().begin(), node->inputs().end(), is_known));
   }
   for (Node* node : random_ops_) {
     if (!is_foldable[node->id()]) node->set_attr(kPinnedAttr, attr::boolean(true));

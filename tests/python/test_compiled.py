@@ -171,7 +171,8 @@ def test_a_compiled_function_in_a_loop(graphshard, tmp_path):
 
 def test_constant_seeds_give_the_originals_numbers_under_each_loader(graphshard, tmp_path):
     """TensorFlow folds some of these with its own kernels, and a Session more than eager mode."""
-    draw = functools.partial(tf.random.stateless_normal, [5, 6])
+    draw = functools.partial(tf.random.stateless_normal, [6])
+    like = compiled(lambda x: x + tf.random.stateless_uniform(tf.shape(x), [1, 2]))
     noisy = compiled(lambda x, seed: x + draw(seed))
 
     def in_loop(x):
@@ -180,9 +181,10 @@ def test_constant_seeds_give_the_originals_numbers_under_each_loader(graphshard,
 
     def draws(x):
         folded = compiled(draw)(tf.constant([5, 6]))
-        return noisy(x, (1, 2)), noisy(x, tf.constant([3, 4])), x + folded, compiled(in_loop)(x)
+        passed = noisy(x, tf.constant([3, 4]))
+        return noisy(x, (1, 2)), passed, x + folded, compiled(in_loop)(x), like(x)
 
-    model = export(tmp_path / "model", draws, {"x": X})
+    model = export(tmp_path / "model", draws, BATCH)
     sharded = shard(graphshard, model, "2")
     assert_same(Loaded(model)(x=X), Loaded(sharded.path)(x=X))
     loaded = [tf.saved_model.load(str(path)) for path in (model, sharded.path)]

@@ -74,10 +74,22 @@ void compiled_list_access(NodeLowering& n) {
   n.run_kernel();
 }
 
+// Before XLA compiles a function, TensorFlow folds a draw whose key is constant and whose shape is
+// that of a tensor, with its own kernel. So the shape comes as that of an empty argument.
+void compiled_foldable_draw(NodeLowering& n) {
+  LocalBuilder& b = n.builder();
+  const DataType type = n.operands[0].type();
+  const Value sizes = b.concat({b.integers({0}, type), n.operands[0]}, 0);
+  const Value empty = b.op("BroadcastTo", {b.number(0, DataType::kFloat), sizes});
+  n.operands[0] = b.slice(b.op("Shape", {empty}, {{"out_type", attr::type(type)}}), 1, 0, 1, -1);
+  n.run_kernel();
+}
+
 }  // namespace
 
 LoweringTable compiled_lowerings() {
-  return {{"compiled_gather", compiled_gather},
+  return {{"compiled_foldable_draw", compiled_foldable_draw},
+          {"compiled_gather", compiled_gather},
           {"compiled_gather_nd", compiled_gather_nd},
           {"compiled_list_access", compiled_list_access},
           {"compiled_scatter", compiled_scatter},
