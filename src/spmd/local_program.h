@@ -35,7 +35,8 @@ inline constexpr std::string_view kMayFailAttr = "_may_fail";
 inline constexpr std::string_view kBookkeepingAttr = "_bookkeeping";
 // On a barrier: true before a phase of writes, and false after one. See write_phases.h.
 inline constexpr std::string_view kOpensWritesAttr = "_opens_writes";
-// On a product or a convolution that takes a device a millisecond or more.
+// On an op that needs oneDNN's kernel where TensorFlow has that on: a product that takes a device a
+// millisecond or more, or an op whose result would differ.
 inline constexpr std::string_view kHeavyAttr = "_heavy";
 // On an exchange: about how many bytes each device gives it.
 inline constexpr std::string_view kBytesAttr = "_bytes";
