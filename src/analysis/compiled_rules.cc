@@ -19,8 +19,7 @@ void describe_approximate_top_k(OpContext& c) {
   axes[along] = OpContext::whole(gives_k ? Dim(c.attr("k").integer()) : Dim::unknown());
   c.result(0, axes);
   c.result(1, axes);
-  // TensorFlow's loader refuses the op unless it knows the size that is searched.
-  c.always_lower_with("with_stated_shapes");
+  c.always_lower_with("approximate_top_k");
 }
 
 void describe_xla_sort(OpContext& c) {
@@ -109,7 +108,7 @@ bool keeps_xla_results(std::string_view lowering) {
       "batch_norm batch_norm_grad batch_to_space broadcast_gradient concat cumulative diagonal "
       "ensure_shape euclidean_norm kernel mean mirror_pad one_hot open_reshape pad reverse roll "
       "slice softmax space_to_batch split strided_slice strided_slice_grad tile window "
-      "with_hidden_result with_hidden_shapes with_stated_shapes",
+      "with_hidden_result with_hidden_shapes matrices_of_diagonals",
       ' ');
   return std::find(kLowerings.begin(), kLowerings.end(), lowering) != kLowerings.end();
 }

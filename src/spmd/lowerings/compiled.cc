@@ -74,6 +74,15 @@ void compiled_list_access(NodeLowering& n) {
   n.run_kernel();
 }
 
+// TensorFlow's loader refuses the op unless it knows the size that is searched.
+void approximate_top_k(NodeLowering& n) {
+  Dims sizes = n.sizes(0);
+  for (const Layout::Cut& cut : n.layout(0).cuts()) sizes[cut.dimension] = Dim::unknown();
+  n.operands[0] = n.builder().op("EnsureShape", {n.operands[0]},
+                                 {{"shape", attr::shape(Facts::of(sizes).static_shape())}});
+  n.run_kernel();
+}
+
 // Before XLA compiles a function, TensorFlow folds a draw whose key is constant and whose shape is
 // that of a tensor, with its own kernel. So the shape comes as that of an empty argument.
 void compiled_foldable_draw(NodeLowering& n) {
@@ -88,7 +97,8 @@ void compiled_foldable_draw(NodeLowering& n) {
 }  // namespace
 
 LoweringTable compiled_lowerings() {
-  return {{"compiled_foldable_draw", compiled_foldable_draw},
+  return {{"approximate_top_k", approximate_top_k},
+          {"compiled_foldable_draw", compiled_foldable_draw},
           {"compiled_gather", compiled_gather},
           {"compiled_gather_nd", compiled_gather_nd},
           {"compiled_list_access", compiled_list_access},
