@@ -1,12 +1,12 @@
 #include "analysis/compiled_rules.h"
 
 #include <absl/container/flat_hash_map.h>
-#include <absl/container/flat_hash_set.h>
 
 #include <algorithm>
 
 #include "analysis/compiled.h"
 #include "ops/description.h"
+#include "support/text.h"
 #include "support/wire.h"
 
 namespace graphshard {
@@ -19,8 +19,7 @@ void describe_approximate_top_k(OpContext& c) {
   axes[along] = OpContext::whole(gives_k ? Dim(c.attr("k").integer()) : Dim::unknown());
   c.result(0, axes);
   c.result(1, axes);
-  // TensorFlow's loader refuses the op unless it knows the size that is searched.
-  c.always_lower_with("with_stated_shapes");
+  c.always_lower_with("approximate_top_k");
 }
 
 void describe_xla_sort(OpContext& c) {
@@ -105,39 +104,17 @@ NodeInference infer_xla_op(Node& node, DescribeFunction describe,
 
 // The others rely on how TensorFlow's kernel treats ties, NaNs, infinities or bad indices.
 bool keeps_xla_results(std::string_view lowering) {
-  static const absl::flat_hash_set<std::string_view> kLowerings = {"batch_norm",
-                                                                   "batch_norm_grad",
-                                                                   "batch_to_space",
-                                                                   "broadcast_gradient",
-                                                                   "concat",
-                                                                   "cumulative",
-                                                                   "diagonal",
-                                                                   "ensure_shape",
-                                                                   "euclidean_norm",
-                                                                   "kernel",
-                                                                   "mean",
-                                                                   "mirror_pad",
-                                                                   "one_hot",
-                                                                   "open_reshape",
-                                                                   "pad",
-                                                                   "reverse",
-                                                                   "roll",
-                                                                   "slice",
-                                                                   "softmax",
-                                                                   "space_to_batch",
-                                                                   "split",
-                                                                   "strided_slice",
-                                                                   "strided_slice_grad",
-                                                                   "tile",
-                                                                   "window",
-                                                                   "with_hidden_result",
-                                                                   "with_hidden_shapes",
-                                                                   "with_stated_shapes"};
-  return kLowerings.contains(lowering);
+  static const std::vector<std::string_view> kLowerings = split(
+      "batch_norm batch_norm_grad batch_to_space broadcast_gradient concat cumulative diagonal "
+      "ensure_shape euclidean_norm kernel mean mirror_pad one_hot open_reshape pad reverse roll "
+      "slice softmax space_to_batch split strided_slice strided_slice_grad tile window "
+      "with_hidden_result with_hidden_shapes matrices_of_diagonals",
+      ' ');
+  return std::find(kLowerings.begin(), kLowerings.end(), lowering) != kLowerings.end();
 }
 
-// Whether a shard can draw its own rows: of XLA's random numbers, only these follow from their place
-// in Philox's stream. A draw that Grappler may fold must stay as it is.
+// Whether a shard can draw its own rows: of XLA's random numbers, only these follow from their
+// place in Philox's stream. A draw that Grappler may fold must stay as it is.
 bool can_draw_by_rows(const Node& node, std::span<const Facts* const> operands) {
   constexpr int64_t kThreeFry = 2;
   if (!node.has_attr(kPinnedAttr)) return false;
@@ -178,13 +155,15 @@ void adapt_rule(const Node& node, std::span<const Facts* const> operands, Rule& 
   const std::string_view lowering = rule.lowering;
   if (node.op().starts_with("TensorList")) {
     if (is_compiled(node) && lowering.empty()) always_lower(rule, "compiled_list_access");
-  } else if (node.is("DenseBincount")) {
-    forbid_all_splits(rule);  // For an empty shard, XLA's result has the wrong rank.
+  } else if (node.op().ends_with("Bincount")) {
+    forbid_all_splits(rule);  // XLA's result for a shard, or an empty one, has another shape.
   } else if (lowering == "random") {
     if (node.is_stateful() || can_draw_by_rows(node, operands)) return;
     forbid_all_splits(rule);
     rule.lowering = {};
     rule.always_lowers = false;
+    if (is_compiled(node) && !node.has_attr(kPinnedAttr) && !operands[0]->constant())
+      always_lower(rule, "compiled_foldable_draw");
   } else if (lowering == "gather") {
     rule.lowering = "compiled_gather";
   } else if (lowering == "gather_nd") {
