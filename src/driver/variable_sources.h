@@ -5,11 +5,14 @@
 #include <vector>
 
 #include "io/model.h"
+#include "passes/variable_references.h"
 
 namespace graphshard {
 
+// An anonymous variable is made anew in each run, so it needs no value from outside.
 inline bool is_variable_node(const Node& node) {
-  return node.is("VarHandleOp") || node.is("VariableV2") || node.is("Variable");
+  if (node.is("VarHandleOp")) return node.attr("shared_name").string() != kAnonymousVariable;
+  return node.is("VariableV2") || node.is("Variable");
 }
 
 // Makes sure that the variables, tables and iterators which the signatures use will have values:
