@@ -37,6 +37,26 @@ void remove_unused_replicated_inputs(Graph& graph) {
   }
 }
 
+// TPUStrategy makes a variable's replicated or partitioned handle when the step first uses it. The
+// handle so inherits the control inputs of that use, the metadata among them, yet stands outside
+// the cluster.
+void untie_handles_from_their_cluster(Graph& graph) {
+  for (Node* node : graph.nodes()) {
+    if (!node->is("TPUReplicatedInput") && !node->op().starts_with("TPUPartitionedInput")) continue;
+    if (node->controls().empty() || !cluster_of(*node).empty()) continue;
+    absl::flat_hash_set<std::string_view> fed;
+    for (const Use use : node->uses()) {
+      fed.insert(cluster_of(*use.user));
+      if (!use.user->is("TPUReplicatedInput")) continue;
+      for (const Use further : use.user->uses()) fed.insert(cluster_of(*further.user));
+    }
+    fed.erase("");
+    for (Node* control : std::vector(node->controls().begin(), node->controls().end())) {
+      if (fed.contains(cluster_of(*control))) node->remove_control(control);
+    }
+  }
+}
+
 // GuaranteeConst nodes, and those that have data inputs and only such ones.
 NodeSet guaranteed_constants(const std::vector<Node*>& nodes) {
   std::vector<const Node*> found;
@@ -156,6 +176,7 @@ void encapsulate(Cluster cluster, const NodeSet& constants) {
 void encapsulate_clusters(Graph& graph) {
   remove_unused_replicated_inputs(graph);
   rename_duplicate_clusters(graph, RenamedMembers::kBelowMetadata);
+  untie_handles_from_their_cluster(graph);
   std::vector<Cluster> clusters = find_clusters(graph);
   if (clusters.empty()) return;
   const std::vector<Node*> nodes = graph.nodes();
