@@ -31,9 +31,8 @@ struct LowerSummary {
     int cores_per_replica = 0;
     // Whether its shardings split work over the cores of a replica.
     bool is_partitioned = false;
-    // The variables whose update is split, and those of them that stay split through a host loop.
+    // The variables whose update is split.
     int split_variables = 0;
-    int split_by_host_loops = 0;
   };
 
   std::string output;

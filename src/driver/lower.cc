@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "driver/device_check.h"
 #include "driver/entry_points.h"
 #include "driver/guard.h"
+#include "driver/initializers.h"
 #include "driver/output_marks.h"
 #include "driver/variable_sources.h"
 #include "io/entry_points.h"
@@ -16,6 +18,8 @@
 #include "lower/entry_cut.h"
 #include "lower/gradient_calls.h"
 #include "lower/lowering.h"
+#include "lower/retired_ops.h"
+#include "passes/node_lists.h"
 #include "passes/rewriting.h"
 #include "report/summary.h"
 #include "support/error.h"
@@ -51,16 +55,17 @@ void complete_inputs(Model& model, const std::vector<Feed>& feeds, LowerSummary&
   set_default_signature(model, std::move(inputs), std::move(signature.outputs));
 }
 
-// The nodes that initialise and read the variables among `needed`.
-std::vector<Node*> variable_companions(const Model& model, const std::vector<Node*>& needed) {
+// The nodes that initialise the variables, tables and iterators among `needed`, and that read the
+// variables.
+std::vector<Node*> state_companions(const Model& model, const InitializerIndex& initializers,
+                                    const std::vector<Node*>& needed) {
   const Graph& graph = model.module->graph();
   std::vector<bool> is_needed(graph.id_limit());
   std::vector<Node*> companions;
-  for (const Node* node : needed) {
-    is_needed[node->id()] = true;
-    if (node->op().starts_with("Var")) {
-      companions.push_back(graph.find(fmt::format("{}/Assign", node->name())));
-    }
+  for (const Node* node : needed) is_needed[node->id()] = true;
+  for (const Node* resource : ResourceWalk().add(needed)) {
+    for (Node* step : initializers.listed(*resource)) companions.push_back(step);
+    for (Node* step : initializers.unlisted(*resource)) companions.push_back(step);
   }
   for (const VariableNames& names : model.listed_variables()) {
     const Node* variable = graph.find_tensor(names.handle).node;
@@ -84,17 +89,24 @@ void keep_only_entry(Model& model, const LowerOptions& options, LowerSummary& su
 
   std::vector<Node*> kept =
       needed_with_clusters(graph, find_kept_nodes(graph, nodes_named_by(model)));
-  for (Node* companion : variable_companions(model, kept)) kept.push_back(companion);
-  prune(graph, needed_with_clusters(graph, kept));
+  const InitializerIndex initializers(model);
+  // An initialiser may itself need a table or a variable.
+  for (size_t count = 0; count != kept.size();) {
+    count = kept.size();
+    for (Node* companion : state_companions(model, initializers, kept)) kept.push_back(companion);
+    kept = needed_with_clusters(graph, std::move(kept));
+  }
+  prune(graph, std::move(kept));
   drop_stale_colocations(graph);
   remove_unreachable_functions(*model.module);
 }
 
-std::vector<Function*> saved_functions(const Model& model) {
-  std::vector<Function*> functions;
+std::vector<SavedFunction> saved_functions(const Model& model) {
+  std::vector<SavedFunction> functions;
   if (model.object_graph.empty()) return functions;
   for (const auto& [name, captures] : ObjectGraph(model.object_graph).captures_by_function()) {
-    if (Function* function = model.module->find_function(name)) functions.push_back(function);
+    if (Function* function = model.module->find_function(name))
+      functions.push_back({function, captures});
   }
   return functions;
 }
@@ -117,6 +129,30 @@ void check_entry_points_stay(const Model& model, const std::vector<std::string>&
   }
 }
 
+bool can_be_called(const Model& model) {
+  return std::any_of(model.signatures.begin(), model.signatures.end(),
+                     [](const Signature& signature) { return signature.key != kInitSignature; });
+}
+
+// Where a collection lists variables, a loader makes a saver of its own and tries to restore them.
+void do_without_checkpoint(Model& model, LowerSummary& summary) {
+  const Graph& graph = model.module->graph();
+  if (!can_be_called(model)) {
+    std::vector<Node*> initializers;
+    for (const VariableNames& names : model.listed_variables())
+      initializers.push_back(graph.find_tensor(names.initializer).node);
+    extend_init_op(model, std::move(initializers));
+  }
+  std::erase_if(model.collections, [](const Collection& collection) {
+    return collection.key.ends_with("variables") || collection.key == "global_step" ||
+           collection.key == "saveable_objects" || collection.key == "savers";
+  });
+  if (!any_node(graph, is_variable_node)) return;
+  summary.notes.emplace_back(
+      "there is no checkpoint, so the variables get their initial values (--checkpoint names "
+      "trained ones)");
+}
+
 LowerSummary lower_model(const ModelSource& source, const ModelDestination& destination,
                          const LowerOptions& options) {
   const bool has_entry = !options.fetches.empty() || !options.targets.empty();
@@ -128,6 +164,7 @@ LowerSummary lower_model(const ModelSource& source, const ModelDestination& dest
   refuse_sharded_model(model);
   check_destination(model, destination);
   Module& module = *model.module;
+  passes.transform("upgrade-ops", module, [&] { upgrade_retired_ops(module); });
   passes.transform("call-gradients", module, [&] { call_gradient_functions(module); });
   if (has_entry) passes.transform("cut", module, [&] { keep_only_entry(model, options, summary); });
 
@@ -138,9 +175,14 @@ LowerSummary lower_model(const ModelSource& source, const ModelDestination& dest
   check_entry_points_stay(model, entry_points);
   update_collections(model, has_entry);
   const ModelFormat format = format_of(destination);
-  if (format == ModelFormat::kSavedModel && model.format != ModelFormat::kSavedModel) {
+  const bool becomes_saved_model =
+      format == ModelFormat::kSavedModel && model.format != ModelFormat::kSavedModel;
+  if (format == ModelFormat::kSavedModel &&
+      (becomes_saved_model || has_entry || model.checkpoint.empty()))
     provide_for_variables(model, format);
-  }
+  if (becomes_saved_model && model.checkpoint.empty()) do_without_checkpoint(model, summary);
+  // Each resource has a name of its own, so soft placement changes no result.
+  add_device_check(model, target, format, DeviceSharing::kHarmless);
   passes.time("write", [&] { write_model(model, destination); });
   passes.report();
 
@@ -150,10 +192,7 @@ LowerSummary lower_model(const ModelSource& source, const ModelDestination& dest
   }
   summary.output = destination.path;
   summary.devices = target.devices;
-  const bool can_be_called =
-      std::any_of(model.signatures.begin(), model.signatures.end(),
-                  [](const Signature& signature) { return signature.key != kInitSignature; });
-  if (can_be_called || format != ModelFormat::kSavedModel) {
+  if (can_be_called(model) || format != ModelFormat::kSavedModel) {
     summary.loading_code = loading_code(model, destination.path, format, target);
   }
   return summary;

@@ -3,6 +3,7 @@
 #include <absl/container/flat_hash_set.h>
 
 #include <algorithm>
+#include <array>
 
 #include "analysis/frames.h"
 #include "ir/call_graph.h"
@@ -16,6 +17,8 @@
 #include "lower/sources.h"
 #include "lower/tiling.h"
 #include "lower/tpu_devices.h"
+#include "lower/xla_kernels.h"
+#include "ops/description.h"
 #include "passes/control_flow/outlining.h"
 #include "passes/functional_ops.h"
 #include "passes/functionalize.h"
@@ -33,8 +36,11 @@ void inline_all_calls(Graph& graph) {
   for (size_t i = 0; i < pending.size(); ++i) {
     Node& call = *pending[i];
     if (called_function(call) == nullptr) continue;
+    const bool is_compiled =
+        call.attr("_XlaMustCompile").boolean() || call.has_attr(kWasCompiledMark);
     call.remove_attr("_XlaMustCompile");
     for (Node* copy : inline_call(call)) {
+      if (is_compiled) copy->set_attr(kWasCompiledMark, attr::boolean(true));
       if (is_host_work(call)) copy->set_attr(kHostMark, call.attr(kHostMark));
       pending.push_back(copy);
     }
@@ -166,6 +172,21 @@ DataType written_type(const Node& node) {
                        !op.starts_with("ResourceAccumulator"));
   if (!writes) return DataType::kInvalid;
   return node.attr(node.has_attr("dtype") ? "dtype" : "T").type();
+}
+
+bool goes_element_by_element(const Node& node) {
+  constexpr std::array<std::string_view, 6> kNotations = {
+      "... -> ...",          "... -> ...; linear", "*, * -> *",
+      "*, * -> *; additive", "..., ... -> ...",    "..., ... -> ...; additive"};
+  const OpRow* row = find_op_row(node);
+  if (row == nullptr || node.is_stateful() || node.is("EnsureShape")) return false;
+  return node.is("Select") || node.is("ClipByValue") ||
+         std::find(kNotations.begin(), kNotations.end(), row->notation) != kNotations.end();
+}
+
+bool is_random_op(const Node& node) {
+  return node.is_stateful() && node.signature() != nullptr &&
+         node.signature()->find_attr("seed2") != nullptr;
 }
 
 ClusterBody::ClusterBody(Function& function, int cores) : cores_(cores) {

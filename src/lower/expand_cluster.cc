@@ -1,16 +1,20 @@
 #include "lower/expand_cluster.h"
 
+#include <algorithm>
+
 #include "emit/function_library.h"
 #include "ir/diagnostics.h"
 #include "ir/traversal.h"
 #include "lower/bfloat16.h"
-#include "lower/flat_shards.h"
+#include "lower/cluster_variables.h"
+#include "lower/replica_agreement.h"
 #include "lower/replica_emitter.h"
 #include "lower/sources.h"
 #include "lower/tiling.h"
+#include "lower/xla_kernels.h"
 #include "passes/inline.h"
+#include "passes/node_lists.h"
 #include "passes/rewriting.h"
-#include "passes/variable_references.h"
 #include "tpu/inferred_shapes.h"
 #include "tpu/marks.h"
 #include "tpu/replicate_op.h"
@@ -18,42 +22,65 @@
 namespace graphshard {
 namespace {
 
-bool is_partitioned(Value handle) { return handle.node->op().starts_with("TPUPartitionedInput"); }
+bool is_one_handle(std::span<const Value> handles) {
+  return std::all_of(handles.begin(), handles.end(), [&](Value handle) {
+    return original_handle(handle) == original_handle(handles[0]);
+  });
+}
+
+// A saved graph has one variable in place of the copies on a replica's cores.
+Value without_repeated_pieces(Value handle) {
+  if (!is_partitioned(handle)) return handle;
+  const Node& partitioned = *handle.node;
+  const bool is_replicated = partitioned.op().ends_with("V2")
+                                 ? partitioned.attr("partition_dims").integers().empty()
+                                 : partitioned.attr("partition_dim").integer() < 0;
+  return is_replicated && is_one_handle(partitioned.inputs()) ? partitioned.input(0) : handle;
+}
+
+bool are_equal_values(Value a, Value b) {
+  a = forwarded_source(a);
+  b = forwarded_source(b);
+  return a == b || (a.node->is("Const") && b.node->is("Const") &&
+                    a.node->attr("value").bytes() == b.node->attr("value").bytes());
+}
 
 // The replicas are built in a function, and inlining that makes the cluster atomic.
 class ClusterExpansion {
  public:
-  ClusterExpansion(Node& cluster, const ClusterDevices& devices)
+  ClusterExpansion(Node& cluster, const ClusterDevices& devices, const DeclaredShapes& shapes)
       : op_(ReplicateOp::read(cluster)),
         devices_(devices),
+        shapes_(shapes),
         whole_(*cluster.module().add_function("graphshard_cluster")),
-        builder_(whole_.body(), "variables") {}
+        variables_(whole_, std::string(op_.function->name()), devices) {}
 
-  void run(bool use_float32, LoopVariables* loops, LowerSummary::Cluster& summary) {
+  void run(const ExpansionOptions& options, LowerSummary::Cluster& summary) {
     Function& function = *op_.node->module().add_copy(*op_.function, op_.function->name());
     merge_equal_variables(function);
     annotate_partitioned_inputs(function);
     ClusterBody body(function, devices_.cores());
     for (size_t i = 0; i < op_.arguments.size(); ++i) bind_if_constant(body, i);
-    if (use_float32) {
+    if (options.use_float32) {
       body.tidy();  // Or what waits for a rounded value would keep the rounding alive.
       for (Function* region : body.regions()) widen_all_bfloat16(region->body(), true);
     }
     body.tidy();
     find_variable_uses(body);
-    if (loops != nullptr && op_.replicas > 1 && devices_.cores() == 1)
-      split_variables(body, *loops, summary);
-
-    TeamValues args;
-    for (int replica = 0; replica < op_.replicas; ++replica) {
-      std::vector<Value>& own = args[replica];
-      for (size_t i = 0; i < op_.arguments.size(); ++i) {
-        own.push_back(split_.contains(i) ? shard_argument(i, replica)
-                                         : argument(*function.args()[i],
-                                                    op_.arguments[i].source(replica), replica));
-      }
+    check_packed_variables(body);
+    std::map<size_t, SplitVariable> split;
+    if (options.shards_update && op_.replicas > 1 && devices_.cores() == 1)
+      split = split_update(body, op_.replicas, argument_facts(function));
+    summary.split_variables = static_cast<int>(split.size());
+    for (Function* region : body.regions()) {
+      const auto is_on_core = [](const Node& node) { return place_of(node) != kHostPlace; };
+      keep_xla_results(nodes_where(region->body(), is_on_core), devices_.target(),
+                       [&](Value value) { return body.source_of(value); });
     }
-    wait_for_copies(args);
+
+    if (options.takes_lock && !uses_.empty()) variables_.lock();
+    TeamValues args = arguments(function, split);
+    variables_.hold_back(args);
     body.end_regions_after_their_reads();
     body.detach_choices_from_variables();
     ReplicaEmitter emitter(body, devices_);
@@ -62,30 +89,18 @@ class ClusterExpansion {
   }
 
  private:
-  struct VariableUse {
-    DataType type = DataType::kInvalid;
-    bool is_written = false;  // By device code. Host work changes the variable itself.
-  };
-  struct JoinedVariable {
-    const Node* partitioned;
-    Value whole;
-    DataType type;
-  };
-
-  struct Split {
-    HeldInShards held;
-    std::vector<Value> shards = {};  // Where they last only for one run of the cluster.
-  };
-
   // One variable may reach a cluster by several paths.
-  void merge_equal_variables(Function& function) const {
+  void merge_equal_variables(Function& function) {
     absl::flat_hash_map<std::vector<Value>, Node*> first_args;
     for (size_t i = 0; i < op_.arguments.size(); ++i) {
       Node* arg = function.args()[i];
       if (arg->output().type() != DataType::kResource) continue;
+      std::vector<Value>& sources = op_.arguments[i].sources;
+      for (Value& source : sources) source = without_repeated_pieces(source);
+      if (is_one_handle(sources)) sources.resize(1);
       std::vector<Value> handles;
-      for (const Value source : op_.arguments[i].sources)
-        handles.push_back(original_handle(source));
+      handles.reserve(sources.size());
+      for (const Value source : sources) handles.push_back(original_handle(source));
       Node* first = first_args.try_emplace(handles, arg).first->second;
       if (first != arg) function.body().replace_uses(arg->output(), first->output());
     }
@@ -127,31 +142,90 @@ class ClusterExpansion {
     }
   }
 
+  // Whether each replica is meant to have a variable of its own.
+  static bool is_distributed(const ClusterArgument& argument) {
+    return argument.kind == ArgumentKind::kPerReplica || argument.kind == ArgumentKind::kPacked;
+  }
+
   void find_variable_uses(const ClusterBody& body) {
+    absl::flat_hash_map<const Node*, const ClusterArgument*> arguments;
+    for (size_t i = 0; i < op_.arguments.size(); ++i)
+      arguments[body.root().args()[i]] = &op_.arguments[i];
     for (Function* region : body.regions()) {
       for (const Node* node : region->body().nodes()) {
         const DataType written = written_type(*node);
         const bool reads = node->is("ReadVariableOp") || node->op().starts_with("ResourceGather");
         if (written == DataType::kInvalid && !reads) continue;
-        const bool writes = !reads && place_of(*node) != kHostPlace;
+        const bool is_on_host = place_of(*node) == kHostPlace;
         // An optimizer's op takes its slots after the variable.
         for (const Value input : node->inputs()) {
           if (input.type() != DataType::kResource) continue;
           const Node* source = body.source_of(input).node;
-          const bool is_argument =
-              is_function_arg(*source) && &source->graph() == &body.root().body();
-          if (writes && !is_argument && op_.replicas > 1) {
+          const auto argument = arguments.find(source);
+          if (argument == arguments.end()) {
+            if (reads || is_on_host || op_.replicas == 1) continue;
             fail_at(*node,
                     "it changes a variable that cannot be traced to an input of its cluster");
           }
-          uses_[source].type = reads ? node->attr("dtype").type() : written;
-          uses_[source].is_written |= writes;
+          VariableUse& use = uses_[source];
+          use.type = reads ? node->attr("dtype").type() : written;
+          use.shape = shapes_.of(argument->second->source(0));
+          // Host work changes a shared variable itself, once for each replica.
+          use.is_written |= !reads && (!is_on_host || is_distributed(*argument->second));
         }
+      }
+    }
+    note_overwritten_variables(body);
+  }
+
+  // A write is ordered with all other accesses, so one that can come first does.
+  void note_overwritten_variables(const ClusterBody& body) {
+    absl::flat_hash_set<const Node*> accessed;
+    for (const Node* node : topological_order(body.root().body())) {
+      for (const Value input : node->inputs()) {
+        const auto use = uses_.find(input.node);
+        if (use != uses_.end() && accessed.insert(input.node).second)
+          use->second.is_overwritten = node->is("AssignVariableOp");
       }
     }
   }
 
-  std::vector<ArgumentFacts> argument_facts(Function& function, const LoopVariables& loops) const {
+  // A saved graph has one variable for all copies of a distributed one. That will do as long as the
+  // replicas change them alike.
+  void check_packed_variables(const ClusterBody& body) {
+    const std::vector<Node*>& args = body.root().args();
+    std::vector<Node*> packed;
+    std::vector<Node*> differing;
+    for (size_t i = 0; i < args.size(); ++i) {
+      const ClusterArgument& given = op_.arguments[i];
+      if (!starts_alike(given)) differing.push_back(args[i]);
+      const auto use = uses_.find(args[i]);
+      if (use != uses_.end() && use->second.is_written && is_distributed(given) &&
+          given.sources.size() == 1)
+        packed.push_back(args[i]);
+    }
+    if (packed.empty() || op_.replicas == 1) return;
+    const ReplicaAgreement proven(body, op_.replicas, differing);
+    const ReplicaAgreement possible(body, op_.replicas, differing, Agreement::kPossible);
+    for (Node* arg : packed) {
+      uses_[arg].checks_agreement = !proven.is_alike(arg->output());
+      if (possible.is_alike(arg->output())) continue;
+      fail_at(*op_.node,
+              "each replica gives its own value to the variable '{}', but the graph has one packed "
+              "handle for all its copies. Trace the step in a tf.Graph, where each copy is a "
+              "variable, or all-reduce the value that is written",
+              arg->name());
+    }
+  }
+
+  static bool starts_alike(const ClusterArgument& given) {
+    const Value first = given.source(0);
+    return (first.type() == DataType::kResource && given.is_mirrored) ||
+           std::all_of(given.sources.begin(), given.sources.end(),
+                       [&](Value source) { return are_equal_values(source, first); });
+  }
+
+  std::vector<ArgumentFacts> argument_facts(Function& function) const {
     absl::flat_hash_map<Value, absl::flat_hash_set<size_t>> users;
     for (size_t i = 0; i < op_.arguments.size(); ++i) {
       if (function.args()[i]->uses().empty()) continue;
@@ -164,167 +238,52 @@ class ClusterExpansion {
       const bool is_sole = std::all_of(given.sources.begin(), given.sources.end(), [&](Value v) {
         return users[original_handle(v)].size() == 1 && !is_partitioned(v);
       });
-      const bool is_one = std::count(given.sources.begin(), given.sources.end(), first) ==
-                          std::ssize(given.sources);
-      facts.push_back({(is_one || (is_handle && given.is_mirrored)) && (is_sole || !is_handle),
-                       is_handle ? loops.declared_shape(first) : recorded_shape(first)});
+      facts.push_back({starts_alike(given) && (is_sole || !is_handle),
+                       is_handle ? shapes_.of(first) : recorded_shape(first)});
     }
     return facts;
   }
 
-  void split_variables(ClusterBody& body, LoopVariables& loops, LowerSummary::Cluster& summary) {
-    const std::vector<ArgumentFacts> facts = argument_facts(body.root(), loops);
-    std::vector<HeldInShards*> all;
-    for (const auto& [i, variable] : split_update(body, op_.replicas, facts)) {
-      split_[i].held = {variable, fmt::format("graphshard/{}/{}", body.root().name(), i),
-                        op_.arguments[i].sources};
-      all.push_back(&split_[i].held);
-    }
-    loops.split_around_loops(*op_.node, devices_, all);
-    summary.split_variables = static_cast<int>(all.size());
-    for (const HeldInShards* held : all)
-      summary.split_by_host_loops += held->is_split_by_loop ? 1 : 0;
-  }
-
-  Value shard_argument(size_t i, int replica) {
-    auto& [held, shards] = split_.at(i);
-    const Value handle = captured(op_.arguments[i].source(replica));
-    if (held.is_split_by_loop) {
-      const Value shard = held.lasting_shard(builder_, devices_, replica);
-      // The variable's handle comes into the loop only when the shards are filled.
-      shard.node->add_control(builder_.node("Identity", {handle}));
-      return shard;
-    }
-    Builder own = builder_.on(devices_.device(replica, 0));
-    const Value shard = FlatShards(held.variable.shape, op_.replicas)
-                            .shard_of(own, read(handle, held.variable.type), replica);
-    return shards.emplace_back(new_variable(shard, replica));
-  }
-
-  void store_split_variables(Node* done) {
-    for (const auto& [i, split] : split_) {
-      if (split.held.is_split_by_loop) continue;
+  TeamValues arguments(Function& function, const std::map<size_t, SplitVariable>& split) {
+    TeamValues args;
+    for (int replica = 0; replica < op_.replicas; ++replica) args[replica] = {};
+    for (size_t i = 0; i < op_.arguments.size(); ++i) {
+      const ClusterArgument& given = op_.arguments[i];
       std::vector<Value> shards;
-      for (const Value handle : split.shards) {
-        shards.push_back(read(handle, split.held.variable.type));
-        shards.back().node->add_control(done);
+      if (split.contains(i)) shards = variables_.shard_handles(given.sources, split.at(i));
+      for (auto& [replica, values] : args) {
+        values.push_back(shards.empty()
+                             ? argument(*function.args()[i], given.source(replica), replica)
+                             : shards[replica]);
       }
-      Builder first = builder_.on(devices_.device(0, 0));
-      const Value whole = FlatShards(split.held.variable.shape, op_.replicas).join(first, shards);
-      for (const Value source : split.held.handles)
-        whole_.add_control_result(builder_.node("AssignVariableOp", {captured(source), whole}));
     }
-  }
-
-  Value captured(Value outer) {
-    Value& inner = captures_[outer];
-    if (!inner) {
-      inner = whole_.add_arg("input", without_ref(outer.type()))->output();
-      inputs_.push_back(outer);
-    }
-    return inner;
-  }
-
-  Value read(Value handle, DataType type) {
-    return builder_.op("ReadVariableOp", {handle}, {{"dtype", attr::type(type)}});
-  }
-
-  // tf.saved_model.load changes shared names, and then the containers keep these apart.
-  Value new_variable(Value initial, int replica) {
-    const std::string container = fmt::format("{}_{}", op_.function->name(), copies_.size());
-    const Value handle = builder_.on(devices_.device(replica, 0))
-                             .op("VarHandleOp", {},
-                                 {{"dtype", attr::type(initial.type())},
-                                  {"shape", attr::shape({})},
-                                  {"container", attr::string(container)},
-                                  {"shared_name", attr::string(kAnonymousVariable)}});
-    copies_.push_back(builder_.node("AssignVariableOp", {handle, initial}));
-    changing_.insert(handle);
-    return handle;
-  }
-
-  // A variable in pieces on several cores is worked on whole, and cut again at the end.
-  Value joined_value(const Node& partitioned, DataType type) {
-    if (partitioned.attr("is_packed").boolean() &&
-        !partitioned.attr("partition_dims").integers().empty()) {
-      fail_at(partitioned, "a packed variable has one tile, so its others are unknown");
-    }
-    std::vector<Value> pieces;
-    for (const Value piece : partitioned.inputs()) pieces.push_back(read(captured(piece), type));
-    return Tiling::of_partitioned(partitioned, partitioned.num_inputs()).join(builder_, pieces);
+    return args;
   }
 
   Value argument(Node& arg, Value source, int replica) {
-    if (arg.output().type() != DataType::kResource) {
-      if (replica == 0) arg.set_attr(kInferredShapes, attr::shapes({recorded_shape(source)}));
-      return builder_.on(devices_.device(replica, 0)).cast(captured(source), arg.output().type());
-    }
-    const VariableUse use = uses_[&arg];
-    if (is_partitioned(source) && use.type == DataType::kInvalid) {
-      return captured(source.node->input(0));
-    }
-    if (!is_partitioned(source) && !use.is_written) return captured(source);
-    // The first replica that has a variable owns it, and the others get copies.
-    const auto [owner, is_first] = owners_.try_emplace(original_handle(source), replica);
-    Value& handle = handles_[{owner->first, replica}];
-    if (handle) return handle;
-    if (is_first && !is_partitioned(source)) {
-      changing_.insert(captured(source));
-      return handle = captured(source);
-    }
-    Value& initial = initial_values_[owner->first];
-    if (!initial) {
-      initial = is_partitioned(source) ? joined_value(*source.node, use.type)
-                                       : read(captured(source), use.type);
-    }
-    handle = new_variable(initial, replica);
-    if (is_first && use.is_written) joined_.push_back({source.node, handle, use.type});
-    return handle;
-  }
-
-  // No replica may touch a variable that changes before all copies are made.
-  void wait_for_copies(TeamValues& args) {
-    if (copies_.empty()) return;
-    Node* copied = builder_.after(copies_);
-    for (auto& [replica, values] : args) {
-      for (Value& value : values) {
-        if (!changing_.contains(value)) continue;
-        value = builder_.op("Identity", {value});
-        value.node->add_control(copied);
-      }
-    }
-  }
-
-  void store_joined_variables(Node* done) {
-    for (const JoinedVariable& joined : joined_) {
-      const Node& partitioned = *joined.partitioned;
-      const Value value = read(joined.whole, joined.type);
-      value.node->add_control(done);
-      const std::vector<Value> pieces =
-          Tiling::of_partitioned(partitioned, partitioned.num_inputs()).cut(builder_, value);
-      for (int i = 0; i < partitioned.num_inputs(); ++i) {
-        whole_.add_control_result(
-            builder_.node("AssignVariableOp", {captured(partitioned.input(i)), pieces[i]}));
-      }
-    }
+    if (arg.output().type() == DataType::kResource)
+      return variables_.handle_for(source, uses_[&arg], replica);
+    if (replica == 0) arg.set_attr(kInferredShapes, attr::shapes({recorded_shape(source)}));
+    return Builder(whole_.body(), "inputs", devices_.device(replica, 0))
+        .cast(variables_.captured(source), arg.output().type());
   }
 
   void finish(const ReplicaEmitter::Emitted& emitted) {
     Node& cluster = *op_.node;
     Builder b(whole_.body(), "end");
-    Node* done = b.after(emitted.effects);
-    whole_.add_control_result(done);
-    store_joined_variables(done);
-    store_split_variables(done);
+    std::vector<Node*> work = emitted.effects;
     for (const auto& [replica, results] : emitted.results) {
       for (size_t i = 0; i < results.size(); ++i) {
+        work.push_back(results[i].node);
         whole_.add_result("output", b.cast(results[i], op_.results[i].result->attr("T").type()));
       }
     }
+    std::erase_if(work, [](const Node* node) { return is_function_arg(*node); });
+    variables_.commit(b.after(work));
     prune(whole_.body());
     remove_all_attrs(cluster);
     cluster.set_op(whole_.name());
-    cluster.set_inputs(inputs_);
+    cluster.set_inputs(variables_.captured_values());
     inline_call(cluster);
     if (Function* around = cluster.graph().function()) note_statefulness(*around);
     cluster.module().remove_function(&whole_);
@@ -332,30 +291,22 @@ class ClusterExpansion {
 
   ReplicateOp op_;
   const ClusterDevices& devices_;
+  const DeclaredShapes& shapes_;
   Function& whole_;
-  Builder builder_;
-  absl::flat_hash_map<const Node*, VariableUse> uses_;
-  absl::flat_hash_map<Value, Value> captures_;
-  std::vector<Value> inputs_;
-  // These three are by the variable's handle outside.
-  absl::flat_hash_map<Value, int> owners_;
-  absl::flat_hash_map<Value, Value> initial_values_;
-  absl::flat_hash_map<std::pair<Value, int>, Value> handles_;
-  absl::flat_hash_set<Value> changing_;
-  std::vector<Node*> copies_;
-  std::vector<JoinedVariable> joined_;
-  std::map<size_t, Split> split_;  // By the argument's number.
+  ClusterVariables variables_;
+  absl::flat_hash_map<const Node*, VariableUse> uses_;  // By the body's argument.
 };
 
 }  // namespace
 
-LowerSummary::Cluster expand_cluster(Node& cluster, const ClusterDevices& devices, bool use_float32,
-                                     LoopVariables* loops) {
+LowerSummary::Cluster expand_cluster(Node& cluster, const ClusterDevices& devices,
+                                     const DeclaredShapes& shapes,
+                                     const ExpansionOptions& options) {
   if (!cluster.attr("padding_map").strings().empty()) {
     fail_at(cluster, "its inputs are padded by a padding_map, which is not supported");
   }
   LowerSummary::Cluster summary{std::string(cluster.name()), devices.replicas(), devices.cores()};
-  ClusterExpansion(cluster, devices).run(use_float32, loops, summary);
+  ClusterExpansion(cluster, devices, shapes).run(options, summary);
   return summary;
 }
 

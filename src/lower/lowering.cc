@@ -6,14 +6,18 @@
 #include <set>
 
 #include "ir/call_graph.h"
+#include "ir/diagnostics.h"
 #include "ir/verifier.h"
 #include "lower/bfloat16.h"
+#include "lower/cluster_body.h"
 #include "lower/expand_cluster.h"
 #include "lower/feed_queues.h"
 #include "lower/form_clusters.h"
 #include "lower/refusals.h"
 #include "lower/replica_exchanges.h"
+#include "lower/sources.h"
 #include "lower/system_ops.h"
+#include "lower/xla_kernels.h"
 #include "lower/xla_ops.h"
 #include "ops/kernels.h"
 #include "passes/functional_ops.h"
@@ -54,6 +58,11 @@ FunctionSet leading_to(const std::vector<Function*>& functions, bool (*test)(con
   return found;
 }
 
+// An op that is placed on a TPU outside any cluster, which TensorFlow compiles by itself.
+bool runs_alone_on_tpu(const Node& node) {
+  return node.device().find("TPU:") != std::string_view::npos && cluster_of(node).empty();
+}
+
 bool is_replicate_op(const Node& node) { return node.is("_TPUReplicate"); }
 
 void allow_lowering_around_clusters(Module& module) {
@@ -64,11 +73,22 @@ void allow_lowering_around_clusters(Module& module) {
   }
 }
 
-// What a cluster runs is widened in the cluster's own copy, with its loops.
-void widen_outside_clusters(Module& module) {
+std::vector<Function*> functions_in_clusters(Module& module) {
   std::vector<Node*> clusters = all_nodes(module);
   std::erase_if(clusters, [](const Node* node) { return !is_replicate_op(*node); });
-  const std::vector<Function*> reached = reachable_functions(clusters);
+  return reachable_functions(clusters);
+}
+
+bool clusters_write_variables(Module& module) {
+  const auto writes = [](const Node& node) { return written_type(node) != DataType::kInvalid; };
+  const std::vector<Function*> functions = functions_in_clusters(module);
+  return std::any_of(functions.begin(), functions.end(),
+                     [&](Function* function) { return any_node(function->body(), writes); });
+}
+
+// What a cluster runs is widened in the cluster's own copy, with its loops.
+void widen_outside_clusters(Module& module) {
+  const std::vector<Function*> reached = functions_in_clusters(module);
   const FunctionSet in_clusters(reached.begin(), reached.end());
   for (Graph* graph : module.graphs()) {
     if (!in_clusters.contains(graph->function())) widen_all_bfloat16(*graph, false);
@@ -81,12 +101,12 @@ class ModuleLowerer {
       : module_(module), target_(target), use_float32_(use_float32), summary_(summary) {}
 
   // Functions that nothing names are there for their own sake.
-  void note_roots(const std::vector<Function*>& kept) {
+  void note_roots(const std::vector<SavedFunction>& kept) {
     FunctionSet named;
     for (const Node* node : all_nodes(module_)) {
       for (const Function* function : functions_named_by(*node)) named.insert(function);
     }
-    roots_ = kept;
+    for (const SavedFunction& saved : kept) roots_.push_back(saved.function);
     num_kept_roots_ = std::ssize(kept);
     for (Function* function : module_.functions()) {
       if (!named.contains(function)) roots_.push_back(function);
@@ -108,29 +128,34 @@ class ModuleLowerer {
       become_queue_op(*node, core, target_.host);
     }
     if (!has_tasks) cores_per_task_ = 0;
+    keep_namesakes_apart(module_);
+    decompile_functions_with_host_work(module_, target_);
     for (Graph* graph : module_.graphs()) {
       replace_system_ops(*graph, topology);
       replace_xla_ops(*graph);
+      keep_xla_results(nodes_where(*graph, runs_alone_on_tpu), target_, forwarded_source);
       replace_stale_devices(*graph, target_);
     }
     refuse_tpu_only_ops(module_);
   }
 
-  void encapsulate() {
+  void encapsulate(const std::vector<SavedFunction>& saved) {
+    const std::vector<Node*> nodes = all_nodes(module_);
+    if (std::any_of(nodes.begin(), nodes.end(), [](Node* n) { return describes_cluster(*n); }))
+      merge_aliased_handles(module_, saved);
     for (Graph* graph : module_.graphs()) form_clusters(*graph);
   }
 
   void expand_clusters(bool splits_update) {
-    std::optional<LoopVariables> loops;
-    if (splits_update) loops.emplace(module_, roots_);
+    const DeclaredShapes shapes(module_);
+    const ExpansionOptions options{use_float32_, splits_update, clusters_write_variables(module_)};
     allow_lowering_around_clusters(module_);
     if (use_float32_) widen_outside_clusters(module_);
     for (Graph* graph : module_.graphs()) {
       for (Node* cluster : find_replicate_ops(*graph)) {
         const ClusterDevices devices(*cluster, target_, cores_per_task_);
-        summary_.clusters.push_back(
-            expand_cluster(*cluster, devices, use_float32_, loops ? &*loops : nullptr));
-        if (loops && summary_.clusters.back().split_variables == 0) {
+        summary_.clusters.push_back(expand_cluster(*cluster, devices, shapes, options));
+        if (splits_update && summary_.clusters.back().split_variables == 0) {
           summary_.notes.push_back(
               fmt::format("--shard-update finds nothing to split in the cluster {}",
                           summary_.clusters.back().name));
@@ -204,6 +229,12 @@ class ModuleLowerer {
           node->function_as_op() != nullptr) {
         continue;
       }
+      // A Session places every top-level node before it runs any.
+      if (!can_run(*node, target_) && node->graph().function() == nullptr) {
+        fail_at(*node,
+                "TensorFlow has no kernel for it on these devices, and could not load the output: "
+                "--fetch what does not need it");
+      }
       if (!can_run(*node, target_) || find_tensorflow_op(node->op()) == nullptr) {
         cannot_run.insert(node->op());
       } else if (node->op().starts_with("Xla")) {
@@ -240,12 +271,12 @@ Target lowering_target(Module& module, std::string_view text) {
 }
 
 void lower_tpu_module(Module& module, const Target& target, const LowerOptions& options,
-                      const std::vector<Function*>& kept_functions, PassManager& passes,
+                      const std::vector<SavedFunction>& kept_functions, PassManager& passes,
                       LowerSummary& summary) {
   ModuleLowerer lowerer(module, target, options.float32, summary);
   lowerer.note_roots(kept_functions);
   passes.transform("replace-host-ops", module, [&] { lowerer.replace_host_ops(); });
-  passes.transform("encapsulate", module, [&] { lowerer.encapsulate(); });
+  passes.transform("encapsulate", module, [&] { lowerer.encapsulate(kept_functions); });
   passes.transform("expand-clusters", module,
                    [&] { lowerer.expand_clusters(options.shard_update); });
   passes.transform("clean-up", module, [&] { lowerer.clean_up(); });

@@ -6,6 +6,7 @@
 
 #include "emit/target.h"
 #include "graphshard/lower.h"
+#include "lower/variable_handles.h"
 #include "passes/pass_manager.h"
 
 namespace graphshard {
@@ -16,7 +17,7 @@ Target lowering_target(Module& module, std::string_view text);
 // Fills in the summary's clusters and notes. The functions that only clusters used are removed,
 // except for `kept_functions`.
 void lower_tpu_module(Module& module, const Target& target, const LowerOptions& options,
-                      const std::vector<Function*>& kept_functions, PassManager& passes,
+                      const std::vector<SavedFunction>& kept_functions, PassManager& passes,
                       LowerSummary& summary);
 
 }  // namespace graphshard

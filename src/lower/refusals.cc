@@ -4,10 +4,13 @@
 #include <set>
 
 #include "ir/diagnostics.h"
+#include "lower/cluster_body.h"
 #include "lower/feed_queues.h"
 #include "lower/replica_exchanges.h"
+#include "lower/retired_ops.h"
 #include "passes/node_lists.h"
 #include "support/text.h"
+#include "tpu/marks.h"
 
 namespace graphshard {
 namespace {
@@ -35,12 +38,29 @@ std::string_view reason_to_refuse(std::string_view op) {
   return has_word(op, "TPU") && !is_lowered ? "only a TPU can run it" : "";
 }
 
+// Element by element, work on the whole tensor gives what work on each tile would.
+void refuse_host_work_on_tiles(const Node& node) {
+  if (!node.attr(kTileMark).boolean() || goes_element_by_element(node) || node.is("Identity") ||
+      node.is("Const"))
+    return;
+  fail_at(node,
+          "cannot lower host work on each tile of a tensor ({}, from "
+          "experimental_map_outside_compilation) unless it goes element by element",
+          kTileMark);
+}
+
 }  // namespace
 
 void refuse_tpu_only_ops(Module& module) {
   const Node* first = nullptr;
   std::set<std::string_view> ops;
   for (const Node* node : all_nodes(module)) {
+    refuse_host_work_on_tiles(*node);
+    if (is_retired_op(*node)) {
+      fail_at(*node,
+              "TensorFlow has dropped this op, and could not load the output: --fetch what does "
+              "not need it");
+    }
     if (reason_to_refuse(node->op()).empty() || node->function_as_op() != nullptr) continue;
     if (first == nullptr) first = node;
     ops.insert(node->op());

@@ -15,8 +15,8 @@ bool only_reads_variable(const Node& node) {
 }  // namespace
 
 ReplicaAgreement::ReplicaAgreement(const ClusterBody& body, int replicas,
-                                   const std::vector<Node*>& differing)
-    : body_(body), replicas_(replicas) {
+                                   const std::vector<Node*>& differing, Agreement kind)
+    : body_(body), replicas_(replicas), kind_(kind) {
   for (Function* region : body.regions()) {
     for (int i = 0; i < std::ssize(region->results()); ++i)
       result_numbers_[region->results()[i]] = i;
@@ -49,6 +49,7 @@ Node* ReplicaAgreement::owner_of(const Function& region) const {
 
 bool ReplicaAgreement::differs_by_itself(const Node& node) const {
   if (is_function_arg(node) || is_function_result(node) || only_reads_variable(node)) return false;
+  if (kind_ == Agreement::kPossible) return node.is("XlaReplicaId") || is_random_op(node);
   if (is_replica_exchange(node)) return !reduces_over_all(node);
   if (written_type(node) != DataType::kInvalid) return place_of(node) == kHostPlace;
   return node.is_stateful() || node.is("XlaReplicaId") || !functions_named_by(node).empty();
@@ -93,6 +94,8 @@ void ReplicaAgreement::follow(Use use) {
   }
   if (is_region_owner(user) && use.input >= first_region_input(user))
     return mark_carried(user, use.input);
+  if (user.is("IdentityN")) return mark(user.output(use.input));
+  if (kind_ == Agreement::kPossible && is_replica_exchange(user)) return;
   if (!reduces_over_all(user)) mark_all_of(user);
 }
 

@@ -10,11 +10,18 @@
 
 namespace graphshard {
 
+enum class Agreement : uint8_t {
+  kProven,
+  // Any collective, and any op with state, is taken to give all replicas the same.
+  kPossible,
+};
+
 // Describes the body as it was when this was made.
 class ReplicaAgreement {
  public:
   // `differing` are those of the root's arguments in which replicas may differ from the start.
-  ReplicaAgreement(const ClusterBody& body, int replicas, const std::vector<Node*>& differing);
+  ReplicaAgreement(const ClusterBody& body, int replicas, const std::vector<Node*>& differing,
+                   Agreement kind = Agreement::kProven);
 
   // For a handle among the root's arguments: whether the variable always has one value.
   bool is_alike(Value value) const { return !differing_.contains(value); }
@@ -34,6 +41,7 @@ class ReplicaAgreement {
 
   const ClusterBody& body_;
   int replicas_;
+  Agreement kind_;
   absl::flat_hash_map<const Function*, Node*> owners_;
   absl::flat_hash_map<const Node*, int> result_numbers_;
   absl::flat_hash_set<Value> differing_;

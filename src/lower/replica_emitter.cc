@@ -5,6 +5,7 @@
 #include "emit/function_library.h"
 #include "ir/traversal.h"
 #include "lower/feed_queues.h"
+#include "ops/description.h"
 #include "passes/functional_ops.h"
 #include "support/error.h"
 
@@ -30,6 +31,14 @@ Value agreed_choice(const Node& owner, std::vector<Value> choices, Builder b) {
   Node* agreed = b.node("Identity", {choices[0]});
   agreed->add_control(b.node("Assert", {agree, message, all}));
   return agreed->output();
+}
+
+// On a TPU each replica draws its own numbers, whatever the seeds. Philox gives independent streams
+// for different values of `seed2`; this step keeps clear of those that other ops have.
+void give_own_stream(Node& random, int replica) {
+  constexpr uint64_t kStep = 0x9e3779b97f4a7c15;
+  const auto seed = static_cast<uint64_t>(random.attr("seed2").integer());
+  random.set_attr("seed2", attr::integer(static_cast<int64_t>(seed + kStep * replica)));
 }
 
 }  // namespace
@@ -113,6 +122,8 @@ class ReplicaEmitter::Region {
     } else {
       made = into_.add_copy(node, name_for(node, replica));
       made->set_inputs(inputs);
+      if (is_random_op(node) && is_seeded(node) && place_of(node) != kHostPlace)
+        give_own_stream(*made, replica);
       // An op on a resource runs where that is.
       if (!takes_handle(node) || is_region_owner(node)) {
         made->set_device(devices_.device(replica, place_of(node)));

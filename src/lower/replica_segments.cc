@@ -1,11 +1,13 @@
 // How a ReplicaEmitter cuts a cluster into what replicas do alone and what they do together.
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "ir/call_graph.h"
 #include "ir/traversal.h"
 #include "lower/feed_queues.h"
 #include "lower/replica_emitter.h"
+#include "ops/description.h"
 #include "passes/node_lists.h"
 #include "passes/outline.h"
 
@@ -25,6 +27,24 @@ bool fails_in_call(const Node& node) {
   const std::span<const DataType> types = node.output_types();
   return std::any_of(types.begin(), types.end(),
                      [](DataType type) { return type == DataType::kResource || is_ref(type); });
+}
+
+// When a PartitionedCall fails, it first cancels what its caller waits for, and the caller then
+// reports that in place of the cause. So the ops that check a step's data stay outside the calls.
+bool checks_values(const Node& node) {
+  constexpr std::array<std::string_view, 12> kWords = {"Assert",  "Check",  "Cholesky", "Gather",
+                                                       "Inverse", "Lookup", "PyFunc",   "Scatter",
+                                                       "Segment", "Solve",  "Sparse",   "String"};
+  if (is_region_owner(node)) {
+    const std::vector<Function*> regions = owned_regions(node);
+    return std::any_of(regions.begin(), regions.end(),
+                       [](Function* region) { return any_node(region->body(), checks_values); });
+  }
+  const bool divides = node.op().ends_with("Div") || node.op().ends_with("Mod");
+  return (divides && is_integer(node.attr("T").type())) ||
+         std::any_of(kWords.begin(), kWords.end(), [&](std::string_view word) {
+           return node.op().find(word) != std::string_view::npos;
+         });
 }
 
 template <typename Test>
@@ -92,12 +112,13 @@ ReplicaEmitter::ReplicaEmitter(ClusterBody& body, const ClusterDevices& devices)
 
 bool ReplicaEmitter::differs_by_replica(const Node& node) const {
   return is_replica_exchange(node) || is_device_end(node) || node.is("XlaReplicaId") ||
+         (devices_.replicas() > 1 && is_random_op(node) && is_seeded(node)) ||
          spanning_.contains(&node);
 }
 
 bool ReplicaEmitter::stands_alone(const Node& node) const {
   const std::span<const DataType> types = node.output_types();
-  return differs_by_replica(node) ||
+  return differs_by_replica(node) || (!splits_over_cores_ && checks_values(node)) ||
          // TensorFlow cannot place a call that hands back handles from several devices.
          std::find(types.begin(), types.end(), DataType::kResource) != types.end() ||
          // The partitioner is given pure functions.

@@ -7,7 +7,6 @@
 #include "lower/flat_shards.h"
 #include "lower/replica_agreement.h"
 #include "lower/replica_exchanges.h"
-#include "ops/description.h"
 #include "tpu/marks.h"
 
 namespace graphshard {
@@ -19,16 +18,6 @@ constexpr int64_t kFewestSplitElements = 64;
 bool is_dense_write(const Node& node) {
   return (node.op().starts_with("Assign") || node.op().starts_with("ResourceApply")) &&
          find_tensorflow_op(node.op()) != nullptr && written_type(node) != DataType::kInvalid;
-}
-
-bool goes_element_by_element(const Node& node) {
-  constexpr std::array<std::string_view, 6> kNotations = {
-      "... -> ...",          "... -> ...; linear", "*, * -> *",
-      "*, * -> *; additive", "..., ... -> ...",    "..., ... -> ...; additive"};
-  const OpRow* row = find_op_row(node);
-  if (row == nullptr || node.is_stateful() || node.is("EnsureShape")) return false;
-  return node.is("Select") || node.is("ClipByValue") ||
-         std::find(kNotations.begin(), kNotations.end(), row->notation) != kNotations.end();
 }
 
 void forget_shapes(Node& node) {

@@ -58,7 +58,8 @@ void replace_system_ops(Graph& graph, std::string_view topology) {
 void remove_tpu_marks(Node& node) {
   static const std::set<std::string_view> kMarks = {
       kShardingAttr, kPivotMark,          kInferredShapes,
-      kHostMark,     "_replication_info", "_xla_compile_device_type"};
+      kHostMark,     "_replication_info", "_xla_compile_device_type",
+      kTileMark};
   remove_attrs_if(node, [](std::string_view key) {
     return key.starts_with("_tpu_") || key.starts_with("_lowered_") || kMarks.contains(key);
   });

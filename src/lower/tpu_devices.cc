@@ -5,7 +5,9 @@
 #include "ir/device_name.h"
 #include "ir/diagnostics.h"
 #include "ops/kernels.h"
+#include "passes/node_lists.h"
 #include "passes/rewriting.h"
+#include "passes/variable_references.h"
 #include "support/wire.h"
 #include "tpu/marks.h"
 #include "tpu/replicate_op.h"
@@ -69,21 +71,6 @@ std::string fresh_device(const Node& node, const Target& target) {
   return target.devices[core % std::ssize(target.devices)];
 }
 
-// Variables of one name on two TPU cores are two variables, even if those now share a device.
-void keep_namesakes_apart(const Graph& graph) {
-  std::map<std::string_view, std::pair<int, int>> first_cores;
-  for (Node* node : graph.nodes()) {
-    const std::string_view name = node->is("VarHandleOp") ? node->attr("shared_name").string() : "";
-    const DeviceName device =
-        DeviceName::parse(name.empty() ? "" : node->device()).value_or(DeviceName());
-    if (device.type != "TPU") continue;
-    const std::pair core(std::max(device.task, 0), std::max(device.id, 0));
-    if (first_cores.try_emplace(name, core).first->second == core) continue;
-    node->set_attr("shared_name",
-                   attr::string(fmt::format("{}/task{}_core{}", name, core.first, core.second)));
-  }
-}
-
 }  // namespace
 
 int cores_per_replica(const Node& cluster) {
@@ -120,8 +107,22 @@ bool can_run(const Node& node, const Target& target) {
   return has_kernel(node, "CPU") || (target.has_gpus && has_kernel(node, "GPU"));
 }
 
+void keep_namesakes_apart(Module& module) {
+  std::map<std::pair<std::string_view, std::string_view>, DeviceName> first_devices;
+  for (Node* node : all_nodes(module)) {
+    const std::string_view name = node->attr("shared_name").string();
+    if (name.empty() || name == kAnonymousVariable || node->num_inputs() > 0) continue;
+    DeviceName device = DeviceName::parse(node->device()).value_or(DeviceName());
+    if (device.type != "TPU" && device.type != "GPU" && device.type != "CPU") continue;
+    device = {.task = std::max(device.task, 0), .type = device.type, .id = std::max(device.id, 0)};
+    const std::pair key(node->attr("container").string(), name);
+    if (first_devices.try_emplace(key, device).first->second == device) continue;
+    node->set_attr("shared_name", attr::string(fmt::format("{}/task{}_{}{}", name, device.task,
+                                                           device.type, device.id)));
+  }
+}
+
 void replace_stale_devices(Graph& graph, const Target& target) {
-  keep_namesakes_apart(graph);
   for (Node* node : graph.nodes()) {
     // A cluster's members keep their cores until it is expanded.
     if (node->device().empty() || is_on_replicated_core(*node)) continue;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "emit/target.h"
-#include "ir/graph.h"
+#include "ir/module.h"
 
 namespace graphshard {
 
@@ -44,6 +44,10 @@ int cores_per_replica(const Node& cluster);
 
 // Whether any of the target's devices, or its host, has a kernel for the node.
 bool can_run(const Node& node, const Target& target);
+
+// Resources of one name on two devices are two resources. Each gets a name of its own, as they may
+// come to share a device: by the target's choice, or by a loader's soft placement.
+void keep_namesakes_apart(Module& module);
 
 // Replaces the names of TPUs, and of the jobs and tasks that drove them, by the target's.
 void replace_stale_devices(Graph& graph, const Target& target);

@@ -13,8 +13,7 @@ std::string LowerSummary::to_text() const {
                         cluster.replicas, cluster.cores_per_replica,
                         cluster.is_partitioned ? ", split by its shardings" : "");
     if (cluster.split_variables == 0) continue;
-    text += fmt::format("  {} variable(s) are updated in shards; {} stay so through a host loop\n",
-                        cluster.split_variables, cluster.split_by_host_loops);
+    text += fmt::format("  {} variable(s) are updated in shards\n", cluster.split_variables);
   }
   if (!infeed_inputs.empty()) {
     text +=
@@ -31,8 +30,7 @@ std::string LowerSummary::to_json() const {
                 {"replicas", cluster.replicas},
                 {"cores_per_replica", cluster.cores_per_replica},
                 {"partitioned", cluster.is_partitioned},
-                {"split_variables", cluster.split_variables},
-                {"split_by_host_loops", cluster.split_by_host_loops}};
+                {"split_variables", cluster.split_variables}};
   });
   const Json summary = {{"output", output},      {"devices", devices},
                         {"clusters", described}, {"infeed_inputs", infeed_inputs},

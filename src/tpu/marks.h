@@ -9,6 +9,8 @@ namespace graphshard {
 
 // On a NoOp outside the cluster, in the same loop or branch as the cluster.
 inline constexpr std::string_view kPivotMark = "_pivot_for_cluster";
+// On host work that runs once for each tile of its operands.
+inline constexpr std::string_view kTileMark = "_xla_map_outside_compilation";
 // On a cluster's call or `_TPUReplicate`: where those groups start among the function's arguments.
 inline constexpr std::string_view kVariableStart = "_variable_start_index";
 inline constexpr std::string_view kConstantStart = "_guaranteed_const_start_index";

@@ -1,5 +1,7 @@
 """Runs what `graphshard lower` wrote."""
 
+import json
+
 import tensorflow as tf
 from sharding import new_session, v1
 
@@ -25,3 +27,13 @@ class Lowered:
     def __call__(self, fetches, feeds=None):
         names = tf.nest.map_structure(lambda f: getattr(f, "name", f), fetches)
         return self.session.run(names, feeds)
+
+
+def lower_graph(graphshard, folder, graph, *flags, status=0):
+    """A Lowered; or, where `status` says that the command fails, its message."""
+    (folder / "in.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    out = folder / "out.pb"
+    done = graphshard(
+        "lower", folder / "in.pb", "-o", out, "--force", "--json", *flags, status=status
+    )
+    return done.stderr if status else Lowered(out, json.loads(done.stdout))

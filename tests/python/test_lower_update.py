@@ -116,9 +116,9 @@ def assert_agree(plain, split, fetch, feeds=None):
         np.testing.assert_allclose(got, want, 1e-4, 1e-6, err_msg=name, strict=True)
 
 
-def counts(lowered):
+def split_variables(lowered):
     (cluster,) = lowered.summary["clusters"]
-    return cluster["split_variables"], cluster["split_by_host_loops"]
+    return cluster["split_variables"]
 
 
 @pytest.mark.parametrize(
@@ -139,13 +139,13 @@ def test_a_host_loop_splits_what_all_replicas_update_alike(
         times = v1.placeholder(tf.int32, (), "times")
         loss = repeat(times, training_step(update, [mirrored(name) for name in "wmv"]))
         plain, split = lower_both()
-        assert counts(split) == (split_count, split_count)
+        assert split_variables(split) == split_count
         for count in (3, 0, 2):
             assert_agree(plain, split, loss, {"times:0": count})
 
 
 @pytest.mark.parametrize("update", [fused_adam, clipped_by_hand])
-def test_a_step_exchanges_only_its_gradient_and_its_weight(lower_both, update):
+def test_a_step_scatters_its_gradient_and_gathers_what_it_stores(lower_both, update):
     with new_graph():
         loss = repeat(4, training_step(update, [mirrored(name) for name in "wmv"]))
         _, split = lower_both()
@@ -156,8 +156,8 @@ def test_a_step_exchanges_only_its_gradient_and_its_weight(lower_both, update):
         return [size_of(node.output[0]) for node in traced_nodes(trace, op) if node.output]
 
     assert sizes("SplitV") == [77 // REPLICAS] * 4
-    # The weight in each step, and all three variables at the end.
-    assert sizes("ConcatV2").count(77) == 4 + 3
+    # In each step: the weight for the forward pass, and all three variables at the end.
+    assert sizes("ConcatV2").count(77) == 4 * (1 + 3)
 
 
 @pytest.mark.parametrize("v2_flow", [False, True])
@@ -178,7 +178,7 @@ def test_a_variable_is_whole_wherever_else_it_is_used(lower_both, v2_flow):
 
         loss = repeat(2, lambda j, _: (j + 1, adding(m, repeat(2, inner))))
         plain, split = lower_both()
-        assert counts(split) == (3, 2)
+        assert split_variables(split) == 3
         assert_agree(plain, split, loss)
 
 
@@ -193,7 +193,7 @@ def test_the_steps_before_the_data_runs_out_count(lower_both):
 
         loss = repeat(times, fed_step)
         plain, split = lower_both()
-        assert counts(split) == (3, 0)
+        assert split_variables(split) == 3
         for lowered in (plain, split):
             lowered(batches.initializer)
             with pytest.raises(tf.errors.OutOfRangeError):
@@ -209,7 +209,7 @@ def test_packed_and_shared_variables_are_split_too(lower_both):
         handles = [lambda: raw.TPUReplicatedInput(inputs=[w], **packing), lambda: m, lambda: v]
         loss = repeat(3, training_step(fused_adam, handles))
         plain, split = lower_both()
-        assert counts(split) == (3, 3)
+        assert split_variables(split) == 3
         assert_agree(plain, split, loss)
 
 
@@ -228,7 +228,7 @@ def test_branches_and_loops_in_bfloat16_split_with_float32(lower_both):
     with new_graph():
         loss = repeat(3, training_step(update, [mirrored(name) for name in "wmv"]))
         plain, split = lower_both("--float32")
-        assert counts(split) == (2, 2)
+        assert split_variables(split) == 2
         assert_agree(plain, split, loss)
 
 
@@ -269,7 +269,7 @@ def test_a_saved_function_with_a_loop_around_the_step(graphshard, tmp_path):
         done = graphshard("lower", tmp_path / "tpu", "-o", out, *flags)
         model = tf.saved_model.load(str(out))
         results.append([model.signatures["serving_default"]() for _ in range(2)][1])
-    assert "3 variable(s) are updated in shards; 3 stay so" in done.stdout
+    assert "3 variable(s) are updated in shards" in done.stdout
     for key, want in results[0].items():
         np.testing.assert_allclose(results[1][key], want, 1e-4, 1e-6, strict=True)
 
