@@ -150,6 +150,9 @@ Node* FunctionLibrary::call(Builder& builder, Function& function,
   make_partitioned(*made, function, /*allow_soft_placement=*/false);
   Function& version = placement_.version_for(function, made->device());
   made->set_attr("f", attr::function({version.name()}));
+  // Or its error would reach the caller as that of a cancelled Recv. A GPU's function has sends of
+  // its own, which two calls of it must not mix up.
+  if (!target_.has_gpus) version.set_attr("shared_rendezvous", attr::boolean(true));
   // This call has a step container of its own, and a TensorArray would end with it.
   if (placement_.contents_of(function).step_resources) {
     version.remove_attr("_noinline");

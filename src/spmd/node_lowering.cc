@@ -40,14 +40,12 @@ bool is_accumulator(LocalRegion& region, Value value, Node& sum) {
   return sole_user(value) == &sum && sole_user(sum.output()) == region.global().results()[index];
 }
 
-// oneDNN's kernels quantize with another rounding. Its convolutions give an empty result another
-// shape, and make no NaN of an infinite weight and the padding. A training step has no use for
-// that, and would pay for it: TensorFlow often reports an error in a PartitionedCall as
-// "cancelled".
-bool differs_with_onednn(const Node& node, bool is_training) {
-  if (node.is("QuantizeV2") || node.is("Dequantize")) return true;
-  return !is_training &&
-         (node.is("Conv2D") || node.is("Conv3D") || node.is("DepthwiseConv2dNative"));
+// oneDNN's kernels quantize with another rounding. They also differ in the shape of an empty
+// convolution, and in what they make of infinities and NaNs.
+bool differs_with_onednn(const Node& node) {
+  const std::string_view op = node.op();
+  return op == "QuantizeV2" || op == "Dequantize" || op == "Softmax" || op.starts_with("MaxPool") ||
+         op.starts_with("Conv2D") || op.starts_with("Conv3D") || op.starts_with("DepthwiseConv");
 }
 
 // Gradients are full of these, and Grappler does not look into segments.
@@ -314,8 +312,7 @@ Node* NodeLowering::run_kernel() {
   for (Node* check : checks_) copy->add_control(check);
   checks_.clear();
   if (runs_once_) copy->set_attr(kOnceAttr, attr::boolean(true));
-  if (is_heavy() || differs_with_onednn(*node_, region_.partitioning().writing_entry != nullptr))
-    copy->set_attr(kHeavyAttr, attr::boolean(true));
+  if (is_heavy() || differs_with_onednn(*node_)) copy->set_attr(kHeavyAttr, attr::boolean(true));
   results.resize(copy->num_outputs());
   for (int r = 0; r < std::ssize(results); ++r) results[r] = copy->output(r);
   if (LocalNotes* notes = builder().notes()) {

@@ -90,6 +90,18 @@ def test_a_failed_training_step_changes_nothing(graphshard, tmp_path, load, flag
         np.testing.assert_allclose(sharded("train", GOOD), original("train", GOOD), 1e-3, 1e-5)
 
 
+def test_a_failure_beside_a_large_product_keeps_its_own_error(graphshard, tmp_path, load):
+    w = tf.Variable(floats(4096, 4096))
+
+    def step(ids):
+        rows = tf.gather(TABLE, ids)[:, None] * tf.ones([ROWS, 4096])
+        return rows - tf.reduce_mean(tf.ensure_shape(rows, [ROWS, 4096]) @ w)
+
+    call = load(shard(graphshard, export_calls(tmp_path / "m", [w], step=step), 4).path)
+    for row in [*range(ROWS)] * 4:
+        fail(call, "step", bad_in_row(row))
+
+
 def test_a_write_keeps_its_order_with_the_op_that_fails(graphshard, tmp_path, load):
     before, after = tf.Variable(0.0), tf.Variable(0.0)
 

@@ -51,7 +51,11 @@ def compare_all(folder):
     for function, images in [
         (convolve, [*calls, floats(0, 6, 6, 4)]),
         (quantize, calls),
-        (pool_gradient, [*calls, np.ones_like(calls[0])]),
+        (pool_gradient, [*calls, np.ones_like(calls[0]), spoiled(calls[0], np.nan)]),
+        (
+            lambda x: tf.nn.softmax(x),
+            [spoiled(calls[0], value) for value in (np.nan, np.inf, -np.inf)],
+        ),
     ]:
         pair = Pair(graphshard, Path(folder), function, IMAGES, "x=a")
         for x in images:
@@ -78,8 +82,7 @@ def test_a_convolution_over_a_split_image_refuses_infinite_weights(graphshard, t
     pair = Pair(graphshard, tmp_path, convolution, IMAGES | {"w": list(FILTER.shape)}, "x=_,a")
     x = floats(2, 6, 6, 4)
     pair.assert_agrees(x=x, w=FILTER)
-    # TensorFlow may report another device's cancellation in place of the failed check.
-    with pytest.raises(tf.errors.OpError, match=r"a weight is infinite or NaN|is cancelled"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="a weight is infinite or NaN"):
         pair.run(pair.sharded, {"x": x, "w": spoiled(FILTER, np.inf)})
 
 
