@@ -15,7 +15,7 @@
 namespace graphshard {
 namespace {
 
-bool is_compiled(const Node& node) {
+bool is_left_to_xla(const Node& node) {
   return node.has_attr(kClusterMark) || node.has_attr("_xla_compile_id") ||
          node.attr("_XlaMustCompile").boolean();
 }
@@ -265,7 +265,7 @@ class ModuleLowering {
         if (functions.empty()) continue;
         named.insert(functions.begin(), functions.end());
         const bool is_plain = !functional_op(*node).empty() || called_function(*node) != nullptr;
-        if (compiled || is_compiled(*node) || !is_plain) foreign.push_back(node);
+        if (compiled || is_left_to_xla(*node) || !is_plain) foreign.push_back(node);
       }
     }
     for (const Function* function : reachable_functions(foreign)) exempt_.insert(function);
@@ -288,7 +288,7 @@ class ModuleLowering {
     std::deque<Pending> pending;
     const auto visit = [&](const std::vector<Node*>& nodes, const Pending* maker) {
       for (Node* node : nodes) {
-        if (!functional_op(*node).empty() && !is_compiled(*node)) {
+        if (!functional_op(*node).empty() && !is_left_to_xla(*node)) {
           pending.push_back({node, maker, functions_named_by(*node)});
         } else {
           need_functions_of(*node);
@@ -321,7 +321,7 @@ class ModuleLowering {
 
 bool is_lowered_by_tensorflow(const Node& node) {
   return !functional_op(node).empty() && node.attr("_lower_using_switch_merge").boolean() &&
-         !is_compiled(node);
+         !is_left_to_xla(node);
 }
 
 void lower_to_switch_and_merge(Node& node) { NodeLowering(node, /*may_be_fetched=*/false).run(); }

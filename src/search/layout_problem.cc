@@ -75,7 +75,7 @@ class ProblemBuilder {
   double inner_exchanges(Node& node, const Option& option, size_t number) const {
     const Rule& rule = facts_.rule(node);
     if (is_one_of(rule.lowering, {"gather", "unsorted_segments", "update_rows", "one_hot", "mean",
-                                  "kernel", "random"}))
+                                  "kernel", "random", "compiled_gather", "compiled_scatter"}))
       return 0;
     const bool moves_shards =
         is_one_of(rule.lowering, {"slice", "strided_slice", "strided_slice_grad", "concat", "split",

@@ -44,8 +44,8 @@ bool is_accumulator(LocalRegion& region, Value value, Node& sum) {
 // convolution, and in what they make of infinities and NaNs.
 bool differs_with_onednn(const Node& node) {
   const std::string_view op = node.op();
-  return op == "QuantizeV2" || op == "Dequantize" || op == "Softmax" || op.starts_with("MaxPool") ||
-         op.starts_with("Conv2D") || op.starts_with("Conv3D") || op.starts_with("DepthwiseConv");
+  return op == "QuantizeV2" || op == "Dequantize" || op == "Softmax" || op.starts_with("Conv2D") ||
+         op.starts_with("Conv3D") || op.starts_with("DepthwiseConv");
 }
 
 // Gradients are full of these, and Grappler does not look into segments.

@@ -159,6 +159,9 @@ void Replication::refuse_if(uint32_t axes, const Node& node, std::string_view wh
 }
 
 void Replication::verify_value(Value value, uint32_t allowed) const {
+  // A loop or a conditional that nothing uses has been removed, but not the nodes inside it.
+  const uint32_t region = value.node->graph().number();
+  if (region >= regions_.size() || regions_[region].nodes.empty()) return;
   refuse_if(varying_axes(value) & ~allowed, *value.node, "its result");
 }
 

@@ -69,7 +69,7 @@ OPS = {
     "argmax": (lambda x: tf.argmax(x, 0), [*REALS, tf.bool], 7),
     "top_k": (lambda x: tf.math.top_k(tf.transpose(x), 2)[1], REALS, 10),
     "cumsum": (lambda x: tf.cumsum(x, 0), NUMBERS, 10),
-    "softmax": (lambda x: tf.nn.softmax(tf.transpose(x)), REALS[:3], 10),
+    "softmax": (lambda x: tf.nn.softmax(tf.transpose(x)), REALS[:3], 5),  # oneDNN's limit.
     "segment_mean": (lambda x: tf.math.segment_mean(x, SEGMENTS), NUMBERS, 10),
     "segment_prod": (lambda x: tf.math.segment_prod(x, SEGMENTS), NUMBERS, 10),
     "segment_max": (lambda x: tf.math.segment_max(x, SEGMENTS), REALS, 10),

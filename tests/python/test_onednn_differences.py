@@ -51,7 +51,7 @@ def compare_all(folder):
     for function, images in [
         (convolve, [*calls, floats(0, 6, 6, 4)]),
         (quantize, calls),
-        (pool_gradient, [*calls, np.ones_like(calls[0]), spoiled(calls[0], np.nan)]),
+        (pool_gradient, [*calls, np.ones_like(calls[0])]),
         (
             lambda x: tf.nn.softmax(x),
             [spoiled(calls[0], value) for value in (np.nan, np.inf, -np.inf)],

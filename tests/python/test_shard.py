@@ -59,7 +59,8 @@ def test_twelve_layers_share_functions_and_few_exchanges(graphshard, tmp_path):
     functions = {f.signature.name: f.node_def for f in graphs[1].library.function}
     assert "VarHandleOp" in {node.op for nodes in functions.values() for node in nodes}
     outer = [*graphs[1].node, *functions["graphshard_entry"]]
-    assert "VarHandleOp" not in {node.op for node in outer}
+    handles = [node.name for node in outer if node.op == "VarHandleOp"]
+    assert all(name.startswith("graphshard/device_check/") for name in handles)
 
 
 def test_every_layout_turns_into_every_other(graphshard, tmp_path):

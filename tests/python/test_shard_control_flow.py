@@ -130,3 +130,22 @@ def test_cost_is_not_exponential_in_call_depth(graphshard, tmp_path):
     assert sharded.whole_ops() == []
     assert sharded.exchanges() == sharded.exchanges("all-gather") == 1
     assert (sharded.path / "saved_model.pb").stat().st_size < 100_000
+
+
+def test_a_loop_of_which_only_the_shape_is_used(graphshard, tmp_path):
+    def function(x):
+        y = tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, tf.tanh(y) * y), (0, x))[1]
+        return x + tf.cast(tf.size(y), tf.float32)
+
+    model = export(tmp_path / "model", function, {"x": floats(8, 3)})
+    shard(graphshard, model, 4).assert_agrees({"x": floats(8, 3)})
+
+
+def test_a_layout_names_the_result_of_a_tf1_conditional(graphshard, tmp_path):
+    def build():
+        x = v1.placeholder(tf.float32, [8, 4])
+        return {"x": x}, {"y": tf.cond(tf.reduce_sum(x) > 0, lambda: x * 2, lambda: x - 1) + 1}
+
+    model = export_v1(tmp_path / "model", build)
+    sharded = shard(graphshard, model, "a=4", "--layout", "cond/Merge:0=_,a")
+    sharded.assert_agrees({"x": floats(8, 4)})

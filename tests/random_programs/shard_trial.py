@@ -40,8 +40,11 @@ PARTS = {
     fetches.separable_effect: 0.1,
     fetches.many_results: 0.03,
 }
-# The refusal of outputs whose side effects cannot be kept apart.
-INSEPARABLE = re.compile(r"^exit 1: .*fetching one output would bring another's", re.DOTALL)
+# The refusals of effects that cannot be kept apart, and of a stream that cannot be shared.
+INSEPARABLE = re.compile(
+    r"^exit 1: .*(fetching one output would bring another's|draw from its one seeded stream)",
+    re.DOTALL,
+)
 # The refusals of a layout that the manual promises.
 DECLINED = re.compile(
     r"pattern '\*(\w+):0' matches no|layout '\*?(\w+)\S*' cannot split \S+ whose rank is unknown"

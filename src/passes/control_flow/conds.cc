@@ -102,7 +102,8 @@ class CondOutliner {
     cond.node =
         graph_of(planned.parent)
             .add(fmt::format("{}/{}", name, is_case ? "Case" : "If"), is_case ? "Case" : "If");
-    cond.node->set_origin(model.origin());
+    // Not a member's own name, or a layout for that tensor would match the If's helpers too.
+    cond.node->set_origin({name, model.origin().function, model.origin().call});
     inherit_shared_context(planned.members, *cond.node);
     for (int k = 0; k < planned.predicate->branches; ++k) {
       const std::string role = is_case ? fmt::format("branch{}", k) : k == 1 ? "then" : "else";
