@@ -139,6 +139,34 @@ void drop_forwarded_handles(Graph& graph) {
   }
 }
 
+// A read whose value nothing uses only orders other nodes, so it becomes a NoOp. In a loop, with
+// the variable on another device, Grappler would make a graph of it that hangs.
+void drop_unused_reads(Graph& graph) {
+  const std::vector<Node*> order = topological_order(graph);
+  std::vector<bool> is_from_read(graph.id_limit());
+  for (const Node* node : order) {
+    const auto is_read_value = [&](Value input) -> bool { return is_from_read[input.node->id()]; };
+    const bool is_plain = !node->is_stateful() && !is_region_owner(*node) &&
+                          !is_replica_exchange(*node) && !is_function_result(*node);
+    is_from_read[node->id()] =
+        node->is("ReadVariableOp") || node->is("ResourceGather") ||
+        (is_plain && std::any_of(node->inputs().begin(), node->inputs().end(), is_read_value));
+  }
+  for (auto at = order.rbegin(); at != order.rend(); ++at) {
+    Node& node = **at;
+    const auto only_waits = [](Use use) { return use.is_control(); };
+    if (!is_from_read[node.id()] ||
+        !std::all_of(node.uses().begin(), node.uses().end(), only_waits))
+      continue;
+    for (const Value input : node.inputs()) {
+      if (!is_function_arg(*input.node)) node.add_control(input.node);
+    }
+    node.set_inputs({});
+    node.set_op("NoOp");
+    remove_attrs_if(node, [](std::string_view key) { return key != kPlaceAttr; });
+  }
+}
+
 // An edge from work without state orders nothing, and mostly stands for a TF1 pivot.
 void drop_idle_controls(Graph& graph) {
   std::vector<bool> follows_state(graph.id_limit());
@@ -268,6 +296,7 @@ void ClusterBody::tidy_region(Function& region) {
   for (Node* node : region.body().nodes()) {
     if (has_effect(*node)) region.add_control_result(node);
   }
+  drop_unused_reads(region.body());
   drop_idle_controls(region.body());
   prune(region.body());
   order_effects(region, *this);

@@ -197,6 +197,11 @@ void ClusterVariables::add_stores(Value source, Value value, std::vector<Store>&
 }
 
 void ClusterVariables::commit(Node* done) {
+  // Grappler removes a loop that never runs, and with it all that led from a first value to `done`.
+  if (!first_writes_.empty()) {
+    first_writes_.push_back(done);
+    done = builder_.on(devices_.target().host).after(first_writes_);
+  }
   std::vector<Store> stores;
   std::vector<Node*> before_stores = {done};
   for (const Copies& copies : copies_) {

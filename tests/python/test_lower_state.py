@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from lowering import cpus, lower_graph
+from sharding import new_graph
 from strategies import (
     all_sum,
     copies_of,
@@ -70,6 +71,37 @@ def test_a_step_that_fails_stores_nothing(graphshard, tmp_path, counting, flags)
     with pytest.raises(tf.errors.InvalidArgumentError):
         lowered("steps:0", {"rows:0": [[0] * 4] * 3 + [[0, 0, SIZE, 0], [0] * 4]})
     assert set(lowered("copies:0").flat) == {4 + 3}
+
+
+def lower_loop(graphshard, folder, iterations, body):
+    """Two replicas loop over `body(w, x)`, which gives an op to wait for."""
+    with new_graph(v2_flow=False) as graph:
+        w = v1.Variable([1.0, 2.0], name="w", use_resource=True)
+
+        def step(x):
+            def next_values(i, y):
+                with tf.control_dependencies([body(w, y)]):
+                    return i + 1, tf.identity(y)
+
+            return v1.while_loop(lambda i, _: i < iterations, next_values, (0, x))[1]
+
+        x = v1.placeholder(tf.float32, [2], "x")
+        results = v1.tpu.replicate(step, [[x], [x + 1]])
+        stored = w.read_value()
+    lowered = lower_graph(graphshard, folder, graph)
+    lowered(w.initializer)
+    got = np.ravel(lowered(results, {"x:0": [3, 4]}))
+    return got.tolist(), lowered(stored).tolist()
+
+
+def test_a_loop_that_never_runs_leaves_its_variable_as_it_was(graphshard, tmp_path):
+    got = lower_loop(graphshard, tmp_path, 0, lambda w, y: w.assign_sub(y))
+    assert got == ([3, 4, 4, 5], [1, 2])
+
+
+def test_a_loop_may_read_a_variable_for_nothing(graphshard, tmp_path):
+    got = lower_loop(graphshard, tmp_path, 2, lambda w, _: w.read_value())
+    assert got == ([3, 4, 4, 5], [1, 2])
 
 
 def count_in_threads(step):
