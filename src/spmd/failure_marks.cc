@@ -94,6 +94,12 @@ bool is_steady(Partitioning& all, const Node& node) {
   return true;
 }
 
+// The other nodes reshard operands or compute sizes, which earlier writes may come to share.
+bool does_the_work(const Node& local, const Node& global) {
+  return local.op() == global.op() || is_device_write(local) ||
+         (failure_of(local) == Failure::kByValues && !local.is("Range"));
+}
+
 }  // namespace
 
 bool may_fail_later(const Node& local) {
@@ -151,7 +157,8 @@ void FailureMarks::finish() {
       region_.local().add_control_result(local)->set_attr(kNeededByAttr,
                                                           global.attr(kNeededByAttr));
     }
-    if (global.has_attr(kEpochAttr)) local->set_attr(kEpochAttr, global.attr(kEpochAttr));
+    if (global.has_attr(kEpochAttr) && does_the_work(*local, global))
+      local->set_attr(kEpochAttr, global.attr(kEpochAttr));
   }
 }
 

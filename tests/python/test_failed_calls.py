@@ -120,6 +120,20 @@ def test_a_write_keeps_its_order_with_the_op_that_fails(graphshard, tmp_path, lo
     assert state(call).tolist() == [ROWS + 1, 1]
 
 
+def test_a_write_stays_before_a_failure_that_shares_its_operand(graphshard, tmp_path, load):
+    w = tf.Variable(tf.zeros([ROWS, 4]), name="w")
+
+    def step(ids):
+        ones = tf.identity(tf.ones([ROWS, 4]) + 0 * w, "ones")
+        with tf.control_dependencies([w.assign_add(ones, read_value=False)]):
+            return tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(features=ones, labels=ids)[0]
+
+    model = export_calls(tmp_path / "m", [w], step=step)
+    call = load(shard(graphshard, model, 4, *layouts("w=data", "ones:0=_,data")).path)
+    fail(call, "step", bad_in_row(3))
+    assert set(state(call)) == {1}
+
+
 @pytest.mark.parametrize("layout", ["_", "data", "_,data"])
 @pytest.mark.parametrize("kind", ["rows", "places"])
 def test_a_scatter_with_a_bad_index_writes_no_row(graphshard, tmp_path, load, layout, kind):
