@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -64,6 +65,12 @@ struct ShardOptions {
   std::string memory = {};
   // A file to write the plan to, for `layouts_file` to read.
   std::string save_layouts = {};
+  // Each device works through its rows in so many pieces, one after another.
+  std::optional<int64_t> micro_batches = {};
+  // Activations are computed again in the backward pass. With `memory`, only as many as it takes.
+  bool recompute = false;
+  // The axis of the mesh that holds stages, and splits no tensor.
+  std::string pipeline = {};
 };
 
 struct ShardSummary {

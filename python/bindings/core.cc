@@ -1,6 +1,7 @@
 // graphshard._core: the structs and functions of include/graphshard, field for field.
 // python/graphshard/_core.pyi repeats them for type checkers.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -105,6 +106,9 @@ void bind_shard(nb::module_& module) {
       .def_rw("layouts", &ShardOptions::layouts)
       .def_rw("shard_update", &ShardOptions::shard_update)
       .def_rw("shard_weights", &ShardOptions::shard_weights)
+      .def_rw("micro_batches", &ShardOptions::micro_batches, nb::arg().none())
+      .def_rw("recompute", &ShardOptions::recompute)
+      .def_rw("pipeline", &ShardOptions::pipeline)
       .def_rw("auto_plan", &ShardOptions::auto_plan)
       .def_rw("memory", &ShardOptions::memory)
       .def_rw("save_layouts", &ShardOptions::save_layouts)

@@ -28,6 +28,11 @@ void Command::option(const char* names, const char* value, std::string& into, co
   app_->add_option(names, into, help)->type_name(value);
 }
 
+void Command::option(const char* names, const char* value, std::optional<int64_t>& into,
+                     const char* help) {
+  app_->add_option(names, into, help)->type_name(value);
+}
+
 void Command::required_option(const char* names, const char* value, std::string& into,
                               const char* help) {
   app_->add_option(names, into, help)->type_name(value)->required();

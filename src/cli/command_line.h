@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -28,6 +29,7 @@ class Command {
 
   void flag(const char* names, bool& into, const char* help);
   void option(const char* names, const char* value, std::string& into, const char* help);
+  void option(const char* names, const char* value, std::optional<int64_t>& into, const char* help);
   void required_option(const char* names, const char* value, std::string& into, const char* help);
   // May be given many times, with one value each time.
   void repeated(const char* names, const char* value, std::vector<std::string>& into,

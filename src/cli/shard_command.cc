@@ -24,6 +24,12 @@ void define_shard_command(Command& command) {
                "Shard optimizer slots and the update along the batch's axis");
   command.flag("--shard-weights", options.shard_weights,
                "Shard the weights too, and gather each where it is used");
+  command.option("--micro-batches", "N", options.micro_batches,
+                 "Work through each device's rows in N pieces, one after another");
+  command.flag("--recompute", options.recompute,
+               "Compute activations again for the gradients; with --memory, as few as it takes");
+  command.option("--pipeline", "AXIS", options.pipeline,
+                 "Put the layers in stages along this axis of the mesh");
   command.repeated("--report", "FILE", options.reports,
                    "Show the plan in an .html page, or give it to programs as .json");
   command.flag("--dry-run", options.dry_run,

@@ -85,14 +85,6 @@ CostModel::Group CostModel::group_along(AxisList axes, const std::vector<int>& h
   return group;
 }
 
-double CostModel::seconds(const OpWork& work) const {
-  const double cpu_seconds =
-      work.cpu_operations / hardware_.flops + work.cpu_scratch_bytes / hardware_.memory_bandwidth;
-  return hardware_.op_overhead + work.bytes / hardware_.memory_bandwidth +
-         (hardware_.is_cpu ? cpu_seconds : 0) +
-         work.operations / (work.is_half ? hardware_.half_flops : hardware_.flops);
-}
-
 double CostModel::sharers(AxisList axes) const {
   const Group& group = groups_[axes.mask()];
   return hardware_.is_cpu ? group.devices / group.hosts : 1;

@@ -25,7 +25,7 @@ class CostModel {
   const Mesh& mesh() const { return mesh_; }
   bool uses_collective_ops() const { return uses_collective_ops_; }
 
-  double seconds(const OpWork& work) const;
+  double seconds(const OpWork& work) const { return hardware_.seconds(work); }
 
   // Collectives that travel together pay the latency once, so it stands apart.
   struct CollectiveCost {

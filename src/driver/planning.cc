@@ -30,6 +30,25 @@ Mesh mesh_of(const ShardOptions& options, const LayoutsFile& file) {
   return yields ? *in_file : given;
 }
 
+StepPlan step_of(const ShardOptions& options, const Mesh& mesh) {
+  StepPlan step;
+  const int64_t count = options.micro_batches.value_or(1);
+  if (count < 1 || count > StepPlan::kMostMicroBatches) {
+    fail_usage("--micro-batches takes a number from 1 to {}, not {}", StepPlan::kMostMicroBatches,
+               count);
+  }
+  step.micro_batches = static_cast<int>(count);
+  if (options.recompute) step.kept_share = 0;
+  if (options.pipeline.empty()) return step;
+  const int axis = mesh.find_axis(trim(options.pipeline));
+  if (axis < 0) {
+    fail_usage("--pipeline names the axis '{}', which the mesh {} does not have", options.pipeline,
+               mesh.to_string());
+  }
+  if (mesh.axes()[axis].size > 1) step.stage_axis = axis;
+  return step;
+}
+
 std::vector<KeyedInput> keyed_inputs(const Program& program, std::span<const EntryPoint> entries) {
   std::vector<KeyedInput> inputs;
   for (size_t e = 0; e < entries.size(); ++e) {
@@ -64,12 +83,14 @@ absl::flat_hash_set<const Node*> nameless_ops(const NamedOps& ops) {
 Planner::Planner(const ShardOptions& options)
     : options_(options),
       file_(read_layouts_file(options.layouts_file)),
-      mesh_(mesh_of(options, file_)) {}
+      mesh_(mesh_of(options, file_)),
+      step_(step_of(options, mesh_)),
+      stage_mesh_(step_.stage_mesh(mesh_)) {}
 
 Plan Planner::plan(Program& program, ProgramFacts& facts, std::span<const EntryPoint> entries,
                    UserLayouts& user, const Target& target, const Hardware& hardware,
                    const PassManager& passes) {
-  Plan plan{mesh_, user.resolve(program, facts, entries), user.update_request(program)};
+  Plan plan{mesh_, user.resolve(program, facts, entries), user.update_request(program), step_};
   const std::vector<int> signatures = signature_numbers(entries);
   const std::vector<KeyedInput> inputs = keyed_inputs(program, entries);
   if (options_.auto_plan) {

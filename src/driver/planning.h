@@ -17,6 +17,8 @@ class Planner {
   const LayoutsFile& file() const { return file_; }
   // Before any search.
   const Mesh& mesh() const { return mesh_; }
+  // The devices of one stage, which layouts split tensors over.
+  const Mesh& stage_mesh() const { return stage_mesh_; }
 
   // `hardware` is needed only for a search, which keeps within its memory.
   Plan plan(Program& program, ProgramFacts& facts, std::span<const EntryPoint> entries,
@@ -32,6 +34,8 @@ class Planner {
   const ShardOptions& options_;
   LayoutsFile file_;
   Mesh mesh_;
+  StepPlan step_;
+  Mesh stage_mesh_;
   std::string saved_text_;
   std::vector<std::string> chosen_lines_;
 };

@@ -132,10 +132,9 @@ class ShardPipeline {
         options_(options),
         planner_(options),
         target_(target_of(planner_.mesh(), options)),
-        user_layouts_(options, planner_.file(), planner_.mesh()),
+        user_layouts_(options, planner_.file(), planner_.stage_mesh()),
         passes_(options.instrumentation) {
-    if (wants_estimates(options) || target_.has_gpus)
-      hardware_ = load_hardware(options.hardware, target_.has_gpus);
+    hardware_ = load_hardware(options.hardware, target_.has_gpus);
     if (!options.memory.empty()) hardware_.memory = parse_memory_size(options.memory);
   }
 
@@ -241,19 +240,21 @@ class ShardPipeline {
       plan = planner_.plan(program_, *facts_, entries_, user_layouts_, target_, hardware_, passes_);
     });
     target_.mesh = plan->mesh;
+    step_ = plan->step;
+    mesh_in_time_ = step_.mesh_in_time(target_.mesh);
     passes_.time("propagate", [&] {
-      GivenLayouts given =
-          with_sharded_state(*facts_, target_.mesh, std::move(plan->given), plan->update);
+      GivenLayouts given = with_sharded_state(*facts_, step_.stage_mesh(target_.mesh),
+                                              std::move(plan->given), plan->update);
       if (plan->update.sharding > user_layouts_.asked_sharding())
         given.update.source = {LayoutSource::Kind::kSearch};
-      layouts_.emplace(*facts_, target_.mesh, given);
+      layouts_.emplace(*facts_, mesh_in_time_, given);
     });
   }
 
   // Dumps show a program's tables as attrs, which no pass may see.
   void make_local_program() {
     if (passes_.dumps()) {
-      describe_program(program_, target_.mesh, join(target_.devices, ","));
+      describe_program(program_, mesh_in_time_, join(target_.devices, ","));
       annotate(*layouts_);
     }
     passes_.transform("insert-reshards", *model_.module, [&] {
@@ -264,7 +265,11 @@ class ShardPipeline {
     });
     passes_.convert("partition", *model_.module, [&]() -> Module& {
       if (passes_.dumps()) remove_annotations(program_);
-      local_ = partition(*sharded_, target_, {wants_estimates(options_) || passes_.dumps()});
+      local_ = partition(
+          *sharded_, target_,
+          {.states_costs = wants_estimates(options_) || passes_.dumps() || !step_.is_plain(),
+           .step = step_,
+           .hardware = hardware_});
       if (passes_.dumps()) annotate(local_, target_);
       return *local_.module;
     });
@@ -376,6 +381,8 @@ class ShardPipeline {
   UnlistedOps unlisted_ops_;
   Program program_{nullptr};
   std::optional<ProgramFacts> facts_;
+  StepPlan step_;
+  Mesh mesh_in_time_ = Mesh({});
   std::optional<Layouts> layouts_;
   std::optional<ShardedProgram> sharded_;
   Hardware hardware_;

@@ -49,6 +49,9 @@ class Builder {
   Value strings(const std::vector<std::string>& values);
   // No node if it has that type already.
   Value cast(Value value, DataType type);
+  Value bitcast(Value value, DataType type) {
+    return op("Bitcast", {value}, {{"type", attr::type(type)}});
+  }
 
  private:
   Graph* graph_;

@@ -19,6 +19,18 @@ void set_devices(Node& node, DeviceSet devices) {
   node.set_attr(kDevicesAttr, attr::integers(numbers));
 }
 
+DeviceSet devices_holding(Value value) {
+  const Node& node = *value.node;
+  if (!has_regions(node) || node.has_attr(kDevicesAttr)) return devices_of(node);
+  return devices_of(*regions_of(node)[0]->results()[value.index]);
+}
+
+DeviceSet devices_taking(const Node& user, int input) {
+  const int arg = has_regions(user) ? input - operand_for_arg(user, 0) : -1;
+  if (arg < 0 || user.has_attr(kDevicesAttr)) return devices_of(user);
+  return devices_of(*regions_of(user)[0]->args()[arg]);
+}
+
 ReplicaGroups groups_of(const Node& node, const Mesh& mesh) {
   ReplicaGroups groups(1);
   if (!node.has_attr(kGroupsAttr)) {

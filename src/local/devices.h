@@ -20,18 +20,12 @@ inline constexpr std::string_view kEachDevicePrefix = "_each_";
 // On an entry whose arguments and results may differ between devices.
 inline constexpr std::string_view kPerDeviceAttr = "_per_device";
 
-// The devices at one place along some axes. With no axes, it is all devices.
-struct DeviceSet {
-  AxisList axes = {};
-  int place = 0;
-
-  bool operator==(const DeviceSet&) const = default;
-  bool includes(DeviceSet other) const { return axes.empty() || *this == other; }
-  bool contains(const Mesh& mesh, int device) const { return mesh.shard_of(device, axes) == place; }
-};
-
 DeviceSet devices_of(const Node& node);
 void set_devices(Node& node, DeviceSet devices);
+// A loop or a conditional of all devices may take and give values that only some of them hold. The
+// device sets of its regions' arguments and results say which.
+DeviceSet devices_holding(Value value);
+DeviceSet devices_taking(const Node& user, int input);
 // The nodes of a step have one device set.
 inline DeviceSet devices_of(const Step& step) { return devices_of(*step.nodes.front()); }
 

@@ -10,8 +10,6 @@ namespace {
 
 using NodeSet = absl::flat_hash_set<const Node*>;
 
-bool names_variable(const Node& node) { return node.is("VarHandleOp"); }
-
 bool is_small_number(const Node& node) { return is_rematerialized(node) && !names_variable(node); }
 
 bool is_counting_type(DataType type) {

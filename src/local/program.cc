@@ -49,8 +49,9 @@ int64_t whole_bytes(const Variable& variable) {
 }
 
 int64_t bytes_on_device(const ShardedVariable& sharded, const Mesh& mesh, int device) {
-  const auto& [variable, layout] = sharded;
-  if (variable.is_on_host || (variable.is_opaque && device > 0)) return 0;
+  const auto& [variable, layout, devices] = sharded;
+  if (variable.is_on_host || !devices.contains(mesh, device) || (variable.is_opaque && device > 0))
+    return 0;
   if (layout.is_replicated() || !variable.shape.dims) return whole_bytes(variable);
   return bytes_of_shape(StaticShape::of(shard_box(*variable.shape.dims, layout, mesh, device).size),
                         variable.type);
@@ -64,9 +65,9 @@ std::vector<int64_t> variable_bytes_by_device(const LocalProgram& program, const
   };
   Memo<Kind> kinds;
   for (const ShardedVariable& sharded : program.variables) {
-    const auto& [variable, layout] = sharded;
-    kinds.start_key(variable.type, variable.is_opaque, variable.is_on_host,
-                    variable.shape.dims.has_value(), layout.cuts().size());
+    const auto& [variable, layout, devices] = sharded;
+    kinds.start_key(variable.type, variable.is_opaque, variable.is_on_host, devices.axes.key(),
+                    devices.place, variable.shape.dims.has_value(), layout.cuts().size());
     for (const auto& [d, split] : layout.cuts())
       kinds.add_to_key(d, split.axes.key(), split.unit.scale);
     for (size_t d = 0; variable.shape.dims && d < variable.shape.dims->size(); ++d)

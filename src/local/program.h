@@ -23,6 +23,8 @@
 #include "analysis/program.h"
 #include "sharding/op_work.h"
 #include "sharding/sharded_program.h"
+#include "sharding/step_plan.h"
+#include "target/hardware.h"
 
 namespace graphshard {
 
@@ -42,8 +44,20 @@ inline constexpr std::string_view kBytesAttr = "_bytes";
 // It gives about the bytes that a device holds of the tensor while it is whole.
 inline constexpr std::string_view kBucketedAttr = "_bucketed";
 inline constexpr int64_t kLargestBucket = 32 << 20;
+// On a loop whose iterations are micro-batches: their number.
+inline constexpr std::string_view kMicroBatchesAttr = "_micro_batches";
+// On a node that repeats one of the forward pass, to spare keeping its results.
+inline constexpr std::string_view kRecomputedAttr = "_recomputed";
+// On a *task*: a conditional in a loop of micro-batches, which holds a part of one stage's work. In
+// iteration t it takes its second branch, for micro-batch t - lag, if there is such a micro-batch.
+inline constexpr std::string_view kLagAttr = "_lag";
+// On a task: "forward", "backward", "forward and backward" or "weight gradients".
+inline constexpr std::string_view kTaskAttr = "_task";
+// On the TensorListSetItem that leaves a value for another task: the iterations until it is taken.
+inline constexpr std::string_view kDelayAttr = "_delay";
 
 bool is_collective(const Node& node);
+inline bool names_variable(const Node& node) { return node.is("VarHandleOp"); }
 inline AxisList axes_of(const Node& node) { return AxisList::of(node.attr("axes").integers()); }
 inline Reduction reduction_of(const Node& node) {
   return static_cast<Reduction>(node.attr("reduction").integer());
@@ -52,6 +66,7 @@ inline Reduction reduction_of(const Node& node) {
 struct ShardedVariable {
   Variable variable;
   Layout layout;
+  DeviceSet devices = {};  // Those of its stage, if there are stages.
 };
 
 // A value's sizes on the device that has most of it. Open sizes count as their typical values.
@@ -71,6 +86,17 @@ struct Step {
   std::vector<Node*> nodes;
 };
 
+// Where all micro-batches must have come before any goes on.
+struct Barrier {
+  int entry;
+  Origin origin;  // Of the op that needs the whole batch.
+  std::string_view op;
+  // That a device keeps of all micro-batches until they go on.
+  double kept_bytes = 0;
+  // Of the products that are computed again instead, over all micro-batches.
+  double repeated_operations = 0;
+};
+
 // Entries take whole inputs and give whole results, which are the first device's. The module also
 // holds those of the model's functions that its ops name.
 struct LocalProgram {
@@ -79,6 +105,11 @@ struct LocalProgram {
   std::vector<Entry> entries = {};
   std::vector<ShardedVariable> variables = {};
   std::vector<ReplicatedOp> replicated_ops = {};
+  // What the passes are to do. Until they have, `mesh` is `step.mesh_in_time` of the target's.
+  StepPlan step = {};
+  // What stages are balanced for.
+  Hardware hardware = {};
+  std::vector<Barrier> barriers = {};
 
   // The partitioner gives those of the model's tensors, and `infer_local_shapes` the others.
   absl::flat_hash_map<Value, LocalShape> shapes = {};

@@ -1,5 +1,6 @@
 #include "local/text.h"
 
+#include "ir/diagnostics.h"
 #include "local/liveness.h"
 #include "local/schedule.h"
 #include "local/shapes.h"
@@ -100,15 +101,56 @@ void read_region(LocalProgram& program, Function& region) {
   }
 }
 
+void write_step_plan(const StepPlan& step, const Mesh& mesh, Node& header) {
+  if (step.kept_share)
+    header.set_attr("kept_share", attr::real(static_cast<float>(*step.kept_share)));
+  if (!step.has_stages()) return;
+  header.set_attr("pipeline", attr::string(mesh.axes()[step.stage_axis].name));
+  header.set_attr("stages", attr::integer(step.num_stages(mesh)));
+  if (step.interleaving > 1) header.set_attr("interleaving", attr::integer(step.interleaving));
+}
+
+// Returns the mesh of all devices.
+Mesh read_step_plan(const Node& header, LocalProgram& program) {
+  StepPlan& step = program.step;
+  const Mesh mesh = program.mesh.without_time_axis();
+  step.micro_batches = program.mesh.num_shards(program.mesh.time_axis());
+  if (header.has_attr("kept_share")) step.kept_share = header.attr("kept_share").real();
+  if (!header.has_attr("pipeline")) return mesh;
+  step.stage_axis = mesh.find_axis(header.attr("pipeline").string());
+  const int64_t stages = header.attr("stages").integer();
+  step.interleaving = static_cast<int>(
+      std::clamp<int64_t>(header.attr("interleaving").integer(), 1, Mesh::kMostDevices));
+  if (step.stage_axis < 0 || stages < 2 || stages > Mesh::kMostDevices ||
+      !is_one_of(mesh.axes()[step.stage_axis].size, std::array<int64_t, 2>{1, stages}))
+    fail_at(header, "its pipeline needs an axis of the mesh, and a number of stages");
+  return mesh.with_size(step.stage_axis, static_cast<int>(stages));
+}
+
+void read_stage(const Node& node, const Mesh& mesh, LocalProgram& program) {
+  StepPlan& step = program.step;
+  if (!step.has_stages()) return;
+  const int64_t stage = node.has_attr("stage") ? node.attr("stage").integer() : StepPlan::kOpen;
+  if (stage < StepPlan::kOpen || stage >= step.num_stages(mesh))
+    fail_at(node, "there is no stage {}", stage);
+  step.variable_stages.push_back(static_cast<int>(stage));
+  if (stage != StepPlan::kOpen && step.num_stages(program.mesh) > 1)
+    program.variables.back().devices = {AxisList::of({step.stage_axis}), static_cast<int>(stage)};
+}
+
 }  // namespace
 
 void annotate(LocalProgram& program, const Target& target) {
   infer_local_shapes(program);
   write_header(*program.module, kLocalProgramOp, program.mesh, join(target.devices, ","),
                program.entries);
-  for (const auto& [variable, layout] : program.variables) {
-    write_variable(*program.module, variable)
-        .set_attr("layout", attr::string(spell_layout(layout, program.mesh)));
+  write_step_plan(program.step, target.mesh, *program.module->graph().nodes()[0]);
+  for (int v = 0; v < std::ssize(program.variables); ++v) {
+    const auto& [variable, layout, devices] = program.variables[v];
+    Node& node = write_variable(*program.module, variable);
+    node.set_attr("layout", attr::string(spell_layout(layout, program.mesh)));
+    const int stage = devices.axes.empty() ? program.step.stage_of(v) : devices.place;
+    if (stage != StepPlan::kOpen) node.set_attr("stage", attr::integer(stage));
   }
   for (Function* region : regions_in(program)) annotate_region(program, *region, target.has_gpus);
 }
@@ -130,16 +172,20 @@ TargetedProgram read_annotations(Module& module) {
     fail("the pass takes a local program, such as `shard --dump-dir` writes after `partition`");
   const Node& header = *top[0];
   const Program described = read_header(module);
-  LocalProgram program{
-      {&module, [](Module*) {}}, Mesh::parse(header.attr("mesh").string()), described.entries};
+  LocalProgram program{{&module, [](Module*) {}},
+                       Mesh::parse_with_time(header.attr("mesh").string()),
+                       described.entries};
+  const Mesh mesh = read_step_plan(header, program);
   for (const Variable& variable : described.variables) {
     const Node& node = *top[1 + program.variables.size()];
     program.variables.push_back(
         {variable, read_layout(node, node.attr("layout").string(), Facts::of(variable.shape).dims,
                                program.mesh)});
+    read_stage(node, mesh, program);
   }
   const std::string_view devices = header.attr("devices").string();
-  Target target = Target::parse(program.mesh, devices.empty() ? "cpu" : devices);
+  Target target = Target::parse(mesh, devices.empty() ? "cpu" : devices);
+  program.hardware = load_hardware("", target.has_gpus);
   for (Function* region : regions_in(program)) read_region(program, *region);
   remove_annotations(program);
   verify_local_program(program);

@@ -32,7 +32,7 @@ void summarize_program(const LocalProgram& program, const Target& target, ShardS
   const std::vector<int64_t> held = variable_bytes_by_device(program, mesh);
   for (size_t device = 0; device < held.size(); ++device)
     summary.devices.push_back({target.devices[device], held[device]});
-  for (const auto& [variable, layout] : program.variables) {
+  for (const auto& [variable, layout, devices] : program.variables) {
     const int64_t bytes = whole_bytes(variable);
     summary.variable_bytes += bytes;
     summary.variables.push_back({variable.name, variable.shape.to_string(), layout.to_string(mesh),

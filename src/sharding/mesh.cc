@@ -83,6 +83,14 @@ Mesh Mesh::parse(std::string_view text) {
   return Mesh(std::move(axes));
 }
 
+Mesh Mesh::parse_with_time(std::string_view text) {
+  const std::string ending = fmt::format(",{}=", kTimeAxisName);
+  const size_t at = text.rfind(ending);
+  if (at == std::string_view::npos) return parse(text);
+  return parse(text.substr(0, at))
+      .with_time_axis(parse(text.substr(at + ending.size())).num_devices());
+}
+
 Mesh::Mesh(std::vector<Axis> axes) : axes_(std::move(axes)), strides_(axes_.size()) {
   if (axes_.size() > AxisList::kMostAxes)
     fail_usage("a mesh has at most {} axes", AxisList::kMostAxes);
@@ -95,6 +103,27 @@ Mesh::Mesh(std::vector<Axis> axes) : axes_(std::move(axes)), strides_(axes_.size
   }
 }
 
+Mesh Mesh::with_size(int axis, int size) const {
+  std::vector<Axis> axes = without_time_axis().axes_;
+  axes[axis].size = size;
+  return Mesh(std::move(axes)).with_time_axis(num_shards(time_axis_));
+}
+
+Mesh Mesh::with_time_axis(int count) const {
+  Mesh mesh = without_time_axis();
+  if (count == 1) return mesh;
+  if (mesh.axes_.size() == AxisList::kMostAxes)
+    fail_usage("with micro-batches a mesh has at most {} axes", AxisList::kMostAxes - 1);
+  mesh.time_axis_.push_back(static_cast<int>(mesh.axes_.size()));
+  mesh.axes_.push_back({std::string(kTimeAxisName), count});
+  mesh.strides_.push_back(num_devices_);
+  return mesh;
+}
+
+Mesh Mesh::without_time_axis() const {
+  return Mesh({axes_.begin(), axes_.end() - time_axis_.size()});
+}
+
 int Mesh::find_axis(std::string_view name) const {
   const auto found = std::ranges::find(axes_, name, &Axis::name);
   return found == axes_.end() ? -1 : static_cast<int>(found - axes_.begin());
@@ -102,7 +131,7 @@ int Mesh::find_axis(std::string_view name) const {
 
 AxisList Mesh::splitting_axes() const {
   AxisList list;
-  for (int axis = 0; axis < std::ssize(axes_); ++axis) {
+  for (int axis = 0; axis < std::ssize(axes_) - time_axis_.size(); ++axis) {
     if (axes_[axis].size > 1) list.push_back(axis);
   }
   return list;

@@ -45,9 +45,22 @@ class Mesh {
   };
   static constexpr int kMostDevices = 16384;
 
+  // No user's axis can have this name.
+  static constexpr std::string_view kTimeAxisName = "micro-batch";
+
   // "data=2,model=4"; a bare "4" means "data=4".
   static Mesh parse(std::string_view text);
+  // The same for a program's text, in which the last axis may be that of time.
+  static Mesh parse_with_time(std::string_view text);
   explicit Mesh(std::vector<Axis> axes);
+
+  Mesh with_size(int axis, int size) const;
+  // With a last axis whose places are micro-batches, unless `count` is 1. Each device is at all of
+  // them in turn, so it adds no devices. A number past the last device's means a later turn.
+  Mesh with_time_axis(int count) const;
+  Mesh without_time_axis() const;
+  // Empty if there is none.
+  AxisList time_axis() const { return time_axis_; }
 
   const std::vector<Axis>& axes() const { return axes_; }
   // -1 if there is none.
@@ -72,6 +85,17 @@ class Mesh {
   std::vector<Axis> axes_;
   std::vector<int> strides_;
   int num_devices_ = 1;
+  AxisList time_axis_;
+};
+
+// The devices at one place along some axes. With no axes, it is all devices.
+struct DeviceSet {
+  AxisList axes = {};
+  int place = 0;
+
+  bool operator==(const DeviceSet&) const = default;
+  bool includes(DeviceSet other) const { return axes.empty() || *this == other; }
+  bool contains(const Mesh& mesh, int device) const { return mesh.shard_of(device, axes) == place; }
 };
 
 }  // namespace graphshard

@@ -122,6 +122,10 @@ class Layouts {
   friend class GlobalText;
   friend class Propagation;
 
+  // In added_axes.cc. Adds `axis` to the layouts, at the dimensions that `probe` splits along it.
+  void add_major_axis(const Layouts& probe, AxisList axis);
+  void cut_into_micro_batches(const GivenLayouts& given);
+
   // The containers' come first.
   struct Slot {
     static constexpr int kMostDimensions = 64;  // Later ones stay unsplit.

@@ -20,7 +20,7 @@ Node& header_of(Module& module) {
 GlobalText::GlobalText(Module& module)
     : header_(header_of(module)),
       program_(read_header(module)),
-      mesh_(Mesh::parse(header_.attr("mesh").string())),
+      mesh_(Mesh::parse_with_time(header_.attr("mesh").string())),
       variables_(module.graph().nodes()) {
   variables_.erase(variables_.begin());
   for (const Entry& entry : program_.entries) take_out_reshards(*entry.function);

@@ -242,10 +242,6 @@ Value LocalBuilder::select_elements(Value condition, Value if_true, Value if_fal
   return op("Reshape", {op("SelectV2", operands), shape});
 }
 
-Value LocalBuilder::bitcast(Value tensor, DataType type) {
-  return op("Bitcast", {tensor}, {{"type", attr::type(type)}});
-}
-
 Value LocalBuilder::hide_shape(Value tensor) {
   return op("PlaceholderWithDefault", {tensor}, {{"shape", attr::shape({})}});
 }

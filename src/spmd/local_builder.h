@@ -79,7 +79,6 @@ class LocalBuilder : public Builder {
 
   // SelectV2, for operands that broadcast to this rank.
   Value select_elements(Value condition, Value if_true, Value if_false, int rank);
-  Value bitcast(Value tensor, DataType type);
   // The same tensor, of which TensorFlow's shape inference knows nothing.
   Value hide_shape(Value tensor);
 

@@ -163,7 +163,7 @@ void take_input(LocalRegion& region, Node& arg, Value fed) {
 Function* partition_entry(Partitioning& all, Function& entry) {
   Function* local = all.local.module->add_function(entry.name());
   if (has_separate_results(entry)) local->set_attr(kSeparateResultsAttr, attr::boolean(true));
-  all.writing_entry = all.mesh.num_devices() > 1 && writes_variables(entry) ? &entry : nullptr;
+  all.writing_entry = all.target.num_devices() > 1 && writes_variables(entry) ? &entry : nullptr;
   LocalRegion region(all, entry, *local);
   for (Node* arg : entry.args())
     take_input(region, *arg, local->add_arg(arg->name(), arg->output().type())->output());
@@ -204,7 +204,8 @@ void verify_against_layouts(const Partitioning& all) {
 
 LocalProgram partition(const ShardedProgram& sharded, const Target& target,
                        const PartitionOptions& options) {
-  expect(target.num_devices() == sharded.mesh.num_devices(), "a device for each place in the mesh");
+  expect(target.num_devices() == sharded.mesh.num_devices() * options.step.num_stages(target.mesh),
+         "a device for each place in the mesh");
   const ProgramFacts& facts = sharded.facts;
   const Program& program = facts.program();
   LocalProgram local{
@@ -216,6 +217,8 @@ LocalProgram partition(const ShardedProgram& sharded, const Target& target,
     local.variables.back().variable.shape = facts.element(v).static_shape();
   }
   local.replicated_ops = sharded.replicated_ops;
+  local.step = options.step;
+  local.hardware = options.hardware;
   Partitioning all{sharded, target, options, local};
   all.shards.resize(facts.num_values());
   for (uint32_t id = 0; id < all.facts.symbols().size(); ++id) {

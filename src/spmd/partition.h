@@ -10,11 +10,14 @@ struct PartitionOptions {
   bool states_costs = false;
   // The result will not be emitted, and takes its memory with it.
   bool is_trial = false;
+  // For the local passes. The program is split over `step.mesh_in_time` of the target's mesh.
+  StepPlan step = {};
+  Hardware hardware = {};
 };
 
 // Turns a program into the one that each device runs on its shards. It chooses no layout: each op
-// runs as `sharded` splits it, and each reshard becomes slices and collectives. `target` must have
-// the same mesh. local/passes.h has what must follow.
+// runs as `sharded` splits it, and each reshard becomes slices and collectives.
+// local/passes.h has what must follow.
 LocalProgram partition(const ShardedProgram& sharded, const Target& target,
                        const PartitionOptions& options = {});
 

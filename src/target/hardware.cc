@@ -6,6 +6,7 @@
 #include <array>
 #include <set>
 
+#include "sharding/op_work.h"
 #include "support/encoding.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -203,6 +204,13 @@ class HardwareFile {
 Hardware parse_hardware(std::string_view text, std::string_view path) {
   const std::string clean = plain_spaces(decode_text(text));
   return HardwareFile(path).parse(clean);
+}
+
+double Hardware::seconds(const OpWork& work) const {
+  const double cpu_seconds =
+      work.cpu_operations / flops + work.cpu_scratch_bytes / memory_bandwidth;
+  return op_overhead + work.bytes / memory_bandwidth + (is_cpu ? cpu_seconds : 0) +
+         work.operations / (work.is_half ? half_flops : flops);
 }
 
 Hardware load_hardware(std::string_view name_or_file, bool has_gpus) {

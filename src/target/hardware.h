@@ -5,6 +5,8 @@
 
 namespace graphshard {
 
+struct OpWork;
+
 // What the cost model knows of one device and its links. Units are seconds, bytes and operations.
 struct Hardware {
   struct Link {
@@ -31,6 +33,9 @@ struct Hardware {
   bool is_cpu = false;
   // Where a target puts more devices in one process, they count as several hosts. 0: any number.
   int devices_per_host = 0;
+
+  // What a device takes for one op.
+  double seconds(const OpWork& work) const;
 };
 
 // A built-in profile, or else a hardware file. With no name: "cpu", or "a100" for GPUs.

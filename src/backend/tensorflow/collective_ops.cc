@@ -75,7 +75,7 @@ bool has_all_to_all(const ReplicaGroup& group) {
 }
 
 Value bitcast(Builder& b, Value tensor, DataType type) {
-  return tensor.type() == type ? tensor : b.op("Bitcast", {tensor}, {{"type", attr::type(type)}});
+  return tensor.type() == type ? tensor : b.bitcast(tensor, type);
 }
 
 // The ops that only move data take no bfloat16, but halves of the same bits.

@@ -105,7 +105,7 @@ class GraphRewriter {
   Value convert(Value value, DataType type) {
     Builder host = builder_.on(host_of(*value.node));
     if (type == DataType::kBool || value.type() == DataType::kBool) return host.cast(value, type);
-    return host.op("Bitcast", {value}, {{"type", attr::type(type)}});
+    return host.bitcast(value, type);
   }
 
   void place(Node& node) {

@@ -5,11 +5,7 @@
 #include "ops/traits.h"
 
 namespace graphshard {
-namespace {
-
-bool names_variable(const Node& node) { return node.is("VarHandleOp"); }
-
-}  // namespace
+namespace {}  // namespace
 
 std::vector<std::string_view> function_attrs_of(const Node& node) {
   if (!node.may_name_functions()) return {};

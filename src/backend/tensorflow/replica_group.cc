@@ -35,10 +35,8 @@ std::vector<Value> cut(Builder& b, Value tensor, Value sizes, int64_t dimension,
   // SplitV has no kernel for these two.
   if (const std::string type = type_name(tensor.type()); type == "qint8" || type == "qint32") {
     const DataType plain = type == "qint8" ? DataType::kInt8 : DataType::kInt32;
-    std::vector<Value> pieces =
-        cut(b, b.op("Bitcast", {tensor}, {{"type", attr::type(plain)}}), sizes, dimension, count);
-    for (Value& piece : pieces)
-      piece = b.op("Bitcast", {piece}, {{"type", attr::type(tensor.type())}});
+    std::vector<Value> pieces = cut(b, b.bitcast(tensor, plain), sizes, dimension, count);
+    for (Value& piece : pieces) piece = b.bitcast(piece, tensor.type());
     return pieces;
   }
   return b

@@ -107,9 +107,7 @@ std::vector<Value> SizeBuilder::split(Value tensor, int64_t dimension, const Siz
   if (tensor.type() != DataType::kInt64)
     return cut(device_, tensor, as_operand(sizes), dimension, count);
   // GPUs split no int64s, but doubles of the same bits.
-  const auto bitcast = [&](Value value, DataType type) {
-    return device_.op("Bitcast", {value}, {{"type", attr::type(type)}});
-  };
+  const auto bitcast = [&](Value value, DataType type) { return device_.bitcast(value, type); };
   return mapped(split(bitcast(tensor, DataType::kDouble), dimension, sizes, count),
                 [&](Value piece) { return bitcast(piece, DataType::kInt64); });
 }

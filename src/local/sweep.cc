@@ -1,0 +1,141 @@
+#include "local/sweep.h"
+
+#include <map>
+
+#include "local/effects.h"
+#include "local/schedule.h"
+#include "ops/traits.h"
+
+namespace graphshard {
+namespace {
+
+constexpr int kUnplaced = INT32_MAX;
+
+// By id, the length of the longest path that leads to each node.
+std::vector<int> depths_of(const std::vector<Node*>& nodes, size_t id_limit) {
+  std::vector<int> depths(id_limit);
+  for (const Node* node : nodes) {
+    int& depth = depths[node->id()];
+    for_each_source(*node,
+                    [&](const Node& from) { depth = std::max(depth, depths[from.id()] + 1); });
+  }
+  return depths;
+}
+
+Value viewed_tensor(Value value) {
+  while (has_trait(*value.node, kAliasesOperand) && value.node->num_inputs() > 0 &&
+         value.node->num_outputs() == 1)
+    value = value.node->input(0);
+  return value;
+}
+
+// The depth at which the forward pass ends: most tensors are taken by landmarks both before and
+// after it. It is the last depth unless most of the landmarks after it take such a tensor.
+int turning_depth(const std::vector<Node*>& landmarks, const std::vector<int>& depths) {
+  const auto tensors_of = [](Node& node) {
+    std::vector<Value> tensors = mapped(node.inputs(), viewed_tensor);
+    // A loop leaves lists for its gradient's loop.
+    for (int r = 0; has_regions(node) && r < node.num_outputs(); ++r)
+      tensors.push_back(node.output(r));
+    // Equal sizes and small constants are one node, which any layer may take.
+    std::erase_if(tensors, [](Value tensor) {
+      return is_integer(tensor.type()) || tensor.type() == DataType::kBool ||
+             (is_rematerialized(*tensor.node) && tensor.type() != DataType::kResource);
+    });
+    return tensors;
+  };
+  absl::flat_hash_map<Value, std::pair<int, int>> spans;
+  for (Node* node : landmarks) {
+    const int depth = depths[node->id()];
+    for (const Value tensor : tensors_of(*node)) {
+      auto& [first, last] = spans.try_emplace(tensor, depth, depth).first->second;
+      first = std::min(first, depth);
+      last = std::max(last, depth);
+    }
+  }
+  std::map<int, int> changes;
+  for (const auto& [tensor, span] : spans) {
+    if (span.first == span.second) continue;
+    ++changes[span.first];
+    --changes[span.second];
+  }
+  int turn = kUnplaced;
+  int most = 0;
+  int open = 0;
+  for (auto change = changes.begin(); change != changes.end(); ++change) {
+    open += change->second;
+    if (open == 0 || open < most) continue;
+    most = open;
+    turn = (change->first + std::next(change)->first) / 2;
+  }
+  int later = 0;
+  int mirrored = 0;
+  for (Node* node : landmarks) {
+    if (depths[node->id()] <= turn) continue;
+    ++later;
+    const auto is_taken_again = [&](Value tensor) { return spans.at(tensor).first <= turn; };
+    mirrored += std::ranges::any_of(tensors_of(*node), is_taken_again) ? 1 : 0;
+  }
+  return 2 * mirrored >= later ? turn : kUnplaced;
+}
+
+}  // namespace
+
+bool has_contraction(Node& node) {
+  return has_regions(node) ? any_within({&node}, is_contraction) : is_contraction(node);
+}
+
+Sweep::Sweep(Function& region)
+    : positions_(region.body().id_limit(), kUnplaced), are_aside_(positions_.size()) {
+  std::vector<Node*> nodes = region_order(region);
+  const std::vector<int> depths = depths_of(nodes, positions_.size());
+  const auto depth = [&](const Node* node) { return depths[node->id()]; };
+  for (const Node* arg : region.args()) positions_[arg->id()] = -1;
+  std::erase_if(nodes, [](const Node* node) { return is_interface(*node); });
+  std::ranges::stable_sort(nodes, {}, depth);
+
+  std::vector<Node*> landmarks = filtered(nodes, [](Node* node) { return has_contraction(*node); });
+  if (landmarks.empty())
+    landmarks = filtered(nodes, [](const Node* node) { return !has_trait(*node, kReadsShape); });
+  const int turn = turning_depth(landmarks, depths);
+  const auto backward = std::ranges::upper_bound(nodes, turn, {}, depth);
+  // What is at the turning depth, or all, from the deepest on. Then the shorter branches.
+  for (auto node = backward; node != nodes.begin();) {
+    if (depth(*--node) == turn || turn == kUnplaced) reach(**node, depths);
+  }
+  for (Node* node : landmarks) {
+    if (depth(node) <= turn) reach(*node, depths);
+  }
+  turn_ = order_.size();
+  for (auto node = nodes.begin(); node != backward; ++node)
+    are_aside_[(*node)->id()] = position(**node) == kUnplaced;
+  for (auto node = backward; node != nodes.end(); ++node) reach(**node, depths);
+  for (Node* node : nodes) reach(*node, depths);
+}
+
+// Depth first, and the deepest operand first, so that a short branch comes right before its user.
+void Sweep::reach(Node& goal, const std::vector<int>& depths) {
+  constexpr int kOnPath = kUnplaced - 1;
+  for (std::vector<Node*> path = {&goal}; !path.empty();) {
+    Node* node = path.back();
+    int& position = positions_[node->id()];
+    if (position == kUnplaced) {
+      position = kOnPath;
+      const std::ptrdiff_t first = std::ssize(path);
+      for_each_source(*node, [&](Node& source) {
+        if (positions_[source.id()] == kUnplaced) path.push_back(&source);
+      });
+      std::reverse(path.begin() + first, path.end());
+      std::stable_sort(path.begin() + first, path.end(), [&](const Node* a, const Node* b) {
+        return depths[a->id()] < depths[b->id()];
+      });
+      continue;
+    }
+    path.pop_back();
+    if (position != kOnPath) continue;
+    position = static_cast<int>(order_.size());
+    order_.push_back(node);
+  }
+}
+
+}  // namespace graphshard

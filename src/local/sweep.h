@@ -1,0 +1,42 @@
+// Tells a training step's forward pass from its backward pass. A saved graph does not say which is
+// which, but the backward pass's products take the operands of the forward pass's again.
+#pragma once
+
+#include <vector>
+
+#include "local/program.h"
+
+namespace graphshard {
+
+// A region's nodes in the order in which one would write them. It holds no interface nodes.
+class Sweep {
+ public:
+  explicit Sweep(Function& region);
+
+  // The forward pass layer by layer, and then the rest. Each node comes after what it needs.
+  const std::vector<Node*>& order() const { return order_; }
+  // All nodes, if the region computes no gradients.
+  std::span<Node* const> forward() const { return std::span(order_).first(turn_); }
+  std::span<Node* const> backward() const { return std::span(order_).subspan(turn_); }
+
+  // These three are for nodes that the region had when this was made.
+  // In `order`; -1 for an argument.
+  int position(const Node& node) const { return positions_[node.id()]; }
+  bool is_forward(const Node& node) const { return position(node) < static_cast<int>(turn_); }
+  // A node after the forward pass that needs no gradient, such as an activation function's
+  // derivative or the read of a slot. It comes right before its first user.
+  bool is_aside(const Node& node) const { return are_aside_[node.id()]; }
+
+ private:
+  void reach(Node& goal, const std::vector<int>& depths);
+
+  std::vector<Node*> order_;
+  size_t turn_ = 0;
+  std::vector<int> positions_;  // By id, as `are_aside_` is.
+  std::vector<bool> are_aside_;
+};
+
+// A product or a convolution, or a loop or a conditional that holds one.
+bool has_contraction(Node& node);
+
+}  // namespace graphshard
