@@ -3,6 +3,7 @@
 #include <span>
 
 #include "autoshard/search.h"
+#include "cost/compared_plan.h"
 #include "passes/pass_manager.h"
 #include "sharding/import/user_layouts.h"
 
@@ -29,6 +30,8 @@ class Planner {
   const std::string& saved_text() const { return saved_text_; }
   // What the search chose, in the words of a layouts file.
   const std::vector<std::string>& chosen_lines() const { return chosen_lines_; }
+  // One device and the standard plans that apply, after a search or if a report is asked for.
+  const std::vector<ComparedPlan>& compared() const { return compared_; }
 
  private:
   const ShardOptions& options_;
@@ -38,6 +41,7 @@ class Planner {
   Mesh stage_mesh_;
   std::string saved_text_;
   std::vector<std::string> chosen_lines_;
+  std::vector<ComparedPlan> compared_;
 };
 
 }  // namespace graphshard
