@@ -28,8 +28,8 @@ void Command::option(const char* names, const char* value, std::string& into, co
   app_->add_option(names, into, help)->type_name(value);
 }
 
-void Command::option(const char* names, const char* value, std::optional<int64_t>& into,
-                     const char* help) {
+void Command::integer_option(const char* names, const char* value, std::optional<int64_t>& into,
+                             const char* help) {
   app_->add_option(names, into, help)->type_name(value);
 }
 

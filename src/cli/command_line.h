@@ -29,7 +29,8 @@ class Command {
 
   void flag(const char* names, bool& into, const char* help);
   void option(const char* names, const char* value, std::string& into, const char* help);
-  void option(const char* names, const char* value, std::optional<int64_t>& into, const char* help);
+  void integer_option(const char* names, const char* value, std::optional<int64_t>& into,
+                      const char* help);
   void required_option(const char* names, const char* value, std::string& into, const char* help);
   // May be given many times, with one value each time.
   void repeated(const char* names, const char* value, std::vector<std::string>& into,

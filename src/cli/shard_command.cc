@@ -24,8 +24,8 @@ void define_shard_command(Command& command) {
                "Shard optimizer slots and the update along the batch's axis");
   command.flag("--shard-weights", options.shard_weights,
                "Shard the weights too, and gather each where it is used");
-  command.option("--micro-batches", "N", options.micro_batches,
-                 "Work through each device's rows in N pieces, one after another");
+  command.integer_option("--micro-batches", "N", options.micro_batches,
+                         "Work through each device's rows in N pieces, one after another");
   command.flag("--recompute", options.recompute,
                "Compute activations again for the gradients; with --memory, as few as it takes");
   command.option("--pipeline", "AXIS", options.pipeline,

@@ -2,10 +2,10 @@
 
 #include "backend/tensorflow/function_library.h"
 #include "ir/call_graph.h"
+#include "local/program.h"
 #include "ops/traits.h"
 
 namespace graphshard {
-namespace {}  // namespace
 
 std::vector<std::string_view> function_attrs_of(const Node& node) {
   if (!node.may_name_functions()) return {};
