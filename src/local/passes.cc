@@ -7,6 +7,7 @@
 #include "local/host_work.h"
 #include "local/memory_order.h"
 #include "local/pacing.h"
+#include "local/recompute/recompute.h"
 #include "local/shapes.h"
 #include "local/write_phases.h"
 #include "support/error.h"
@@ -65,6 +66,8 @@ LocalProgram& require_schedule(LocalProgram& program) {
 }
 
 constexpr LocalPass kRewritingPasses[] = {
+    {"recompute", "Compute activations again in the backward pass, in place of keeping them",
+     [](LocalProgram& program, const Target&) { recompute_activations(program); }},
     {"hoist-collectives", "Take collectives out of loops",
      [](LocalProgram& program, const Target&) { move_collectives_out_of_loops(program); }},
     {"order-writes", "Put barriers between writes and the ops that may fail",

@@ -106,11 +106,33 @@ Sweep::Sweep(Function& region)
   for (Node* node : landmarks) {
     if (depth(node) <= turn) reach(*node, depths);
   }
+  if (turn != kUnplaced) add_summaries({nodes.begin(), backward}, depths);
   turn_ = order_.size();
   for (auto node = nodes.begin(); node != backward; ++node)
     are_aside_[(*node)->id()] = position(**node) == kUnplaced;
   for (auto node = backward; node != nodes.end(); ++node) reach(**node, depths);
   for (Node* node : nodes) reach(*node, depths);
+}
+
+// A shape or a reduction of an activation is taken at once, or it would keep that tensor alive.
+void Sweep::add_summaries(std::span<Node* const> shallow, const std::vector<int>& depths) {
+  std::vector<int> ready_at = positions_;  // By id, when the last of its forward operands is there.
+  std::vector<std::pair<int, Node*>> goals;
+  for (Node* node : order_) goals.emplace_back(position(*node), node);
+  const size_t forward = goals.size();
+  for (Node* node : shallow) {
+    if (position(*node) != kUnplaced) continue;
+    int& ready = ready_at[node->id()] = -1;
+    for_each_source(*node, [&](const Node& from) { ready = std::max(ready, ready_at[from.id()]); });
+    if (ready < 0 || node->num_inputs() == 0) continue;
+    const bool is_at_hand = position(*node->input(0).node) == ready;
+    if (has_trait(*node, kReadsShape) ? is_at_hand : has_trait(*node, kReduces))
+      goals.emplace_back(ready, node);
+  }
+  if (goals.size() == forward) return;
+  std::ranges::stable_sort(goals, {}, &std::pair<int, Node*>::first);
+  for (const Node* node : std::exchange(order_, {})) positions_[node->id()] = kUnplaced;
+  for (const auto& [ready, goal] : goals) reach(*goal, depths);
 }
 
 // Depth first, and the deepest operand first, so that a short branch comes right before its user.

@@ -28,6 +28,7 @@ class Sweep {
   bool is_aside(const Node& node) const { return are_aside_[node.id()]; }
 
  private:
+  void add_summaries(std::span<Node* const> shallow, const std::vector<int>& depths);
   void reach(Node& goal, const std::vector<int>& depths);
 
   std::vector<Node*> order_;

@@ -8,6 +8,7 @@
 #include "ir/device_name.h"
 #include "local/host_work.h"
 #include "local/program.h"
+#include "local/recompute/recompute.h"
 #include "ops/kernels.h"
 #include "ops/traits.h"
 #include "passes/rewriting.h"
@@ -33,7 +34,8 @@ std::string_view partitioned_op(Function& function) {
 
 // TensorFlow compiles what it can of the marked nodes, and runs the rest as ever. XLA would draw
 // other random numbers, and needs lists of fixed size. A Slice gets its bounds computed on CPU:0,
-// which breaks a cluster on any other CPU. An index out of range must stay an error.
+// which breaks a cluster on any other CPU. An index out of range must stay an error. Within
+// one cluster, XLA would merge the copies that a gate holds back with their originals.
 bool suits_xla(const Node& node) {
   const bool uses_variable = node.num_inputs() > 0 && node.input(0).node->is("VarHandleOp");
   const std::string_view op = node.op();
@@ -42,7 +44,7 @@ bool suits_xla(const Node& node) {
   }
   return (!node.is_stateful() || uses_variable) && !has_regions(node) &&
          !node.has_attr(kOnHostAttr) && !node.has_attr(kOnceAttr) && op != "Slice" &&
-         !has_trait(node, kTensorList) && !op.starts_with("Stateless");
+         !has_trait(node, kTensorList) && !op.starts_with("Stateless") && !node.has_attr(kGateAttr);
 }
 
 // For the nodes that the emitter makes itself.

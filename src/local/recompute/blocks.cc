@@ -1,0 +1,110 @@
+#include "local/recompute/blocks.h"
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+
+namespace graphshard {
+namespace {
+
+// Cut i lies before node i, counted from the first.
+class BlockCutter {
+ public:
+  BlockCutter(std::span<const Activation> activations, int begin, int end)
+      : activations_(activations.begin(), activations.end()), wanted_before_(end - begin + 1) {
+    for (Activation& each : activations_) {
+      each.made -= begin;
+      each.last_read = std::min(each.last_read, end - 1) - begin;
+      if (each.is_wanted) wanted_before_[each.made + 1] += each.bytes;
+    }
+    largest_node_ = std::ranges::max(wanted_before_);
+    std::partial_sum(wanted_before_.begin(), wanted_before_.end(), wanted_before_.begin());
+  }
+
+  std::vector<int> best(double in_flight) const {
+    constexpr double kGrowth = 1.25;
+    std::vector<int> best_ends = {last_cut()};
+    double least = wanted_before_.back();
+    for (double size = largest_node_; size < least; size *= kGrowth) {
+      std::vector<int> ends = narrowest_cuts(size);
+      const double bytes = in_flight * crossing_bytes(ends) + largest_block(ends);
+      if (bytes >= least) continue;
+      least = bytes;
+      best_ends = std::move(ends);
+    }
+    return best_ends;
+  }
+
+ private:
+  int last_cut() const { return static_cast<int>(wanted_before_.size()) - 1; }
+  double wanted_between(int from, int to) const {
+    return wanted_before_[to] - wanted_before_[from];
+  }
+
+  // What reaches further than a block, such as a skip connection, crosses some cut anyway.
+  std::vector<double> widths(double size) const {
+    // Of two equal cuts, the better is at a tensor that the backward pass takes as it is.
+    constexpr double kIfUnwanted = 1 + 1.0 / 64;
+    std::vector<double> changes(wanted_before_.size());
+    for (const auto& [made, last_read, bytes, is_wanted] : activations_) {
+      if (last_read <= made || wanted_between(made + 1, last_read) > size) continue;
+      const double width = is_wanted ? bytes : kIfUnwanted * bytes;
+      changes[made + 1] += width;
+      changes[last_read + 1] -= width;
+    }
+    std::partial_sum(changes.begin(), changes.end(), changes.begin());
+    return changes;
+  }
+
+  // A shortest path over the cuts, in steps of at most `size`.
+  std::vector<int> narrowest_cuts(double size) const {
+    std::vector<double> totals = widths(size);
+    std::vector<int> previous(totals.size());
+    std::deque<int> within_reach = {0};  // Their totals rise.
+    for (int cut = 1; cut <= last_cut(); ++cut) {
+      while (within_reach.size() > 1 && wanted_between(within_reach.front(), cut) > size)
+        within_reach.pop_front();
+      previous[cut] = within_reach.front();
+      totals[cut] += totals[previous[cut]];
+      while (!within_reach.empty() && totals[within_reach.back()] > totals[cut])
+        within_reach.pop_back();
+      within_reach.push_back(cut);
+    }
+    std::vector<int> ends;
+    for (int cut = last_cut(); cut > 0; cut = previous[cut]) ends.push_back(cut);
+    std::ranges::reverse(ends);
+    return ends;
+  }
+
+  double crossing_bytes(const std::vector<int>& ends) const {
+    double bytes = 0;
+    auto end = ends.begin();
+    for (const Activation& each : activations_) {
+      while (*end <= each.made) ++end;
+      if (each.last_read >= *end) bytes += each.bytes;
+    }
+    return bytes;
+  }
+
+  double largest_block(const std::vector<int>& ends) const {
+    double largest = 0;
+    for (size_t b = 0; b < ends.size(); ++b)
+      largest = std::max(largest, wanted_between(b == 0 ? 0 : ends[b - 1], ends[b]));
+    return largest;
+  }
+
+  std::vector<Activation> activations_;
+  std::vector<double> wanted_before_;  // By cut.
+  double largest_node_ = 0;
+};
+
+}  // namespace
+
+std::vector<int> ends_of_blocks(std::span<const Activation> activations, int begin, int end,
+                                double in_flight) {
+  std::vector<int> ends = BlockCutter(activations, begin, end).best(in_flight);
+  for (int& each : ends) each += begin;
+  return ends;
+}
+
+}  // namespace graphshard

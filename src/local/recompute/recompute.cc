@@ -1,0 +1,157 @@
+#include "local/recompute/recompute.h"
+
+#include "local/devices.h"
+#include "local/recompute/forward_blocks.h"
+#include "local/recompute/loop_pair.h"
+#include "local/recompute/prices.h"
+#include "local/shapes.h"
+#include "ops/traits.h"
+
+namespace graphshard {
+namespace {
+
+// Goes through the backward pass, and makes each copy where it is first needed.
+class Copier {
+ public:
+  Copier(LocalProgram& program, const Sweep& sweep, Gates& gates, const ForwardBlocks& blocks,
+         absl::flat_hash_map<const Node*, size_t> chosen)
+      : program_(program),
+        sweep_(sweep),
+        gates_(gates),
+        blocks_(blocks),
+        chosen_(std::move(chosen)) {}
+
+  void run() {
+    for (Node* user : sweep_.backward()) {
+      const Value gradient = gates_.gradient_before(*user);
+      if (!gradient || has_trait(*user, kReadsShape)) continue;
+      const bool would_run_early = sweep_.is_aside(*user) && takes_activation(*user);
+      const bool waits = redirect(*user, gradient);
+      if (would_run_early && !waits && may_be_recomputed(*user) &&
+          gates_.may_wait(*user, gates_.wait_for(gradient)))
+        gates_.hold_back(*user, gradient);
+    }
+  }
+
+ private:
+  struct Copy {
+    Node* node;
+    Value gradient;  // The last that it waits for.
+    Gates::Wait wait;
+  };
+
+  bool takes_activation(const Node& node) const {
+    return std::ranges::any_of(node.inputs(), [&](Value v) { return blocks_.is_activation(v); });
+  }
+
+  // A small result is kept even if its node is copied.
+  bool has_copy(Value value) const {
+    return chosen_.contains(value.node) && blocks_.is_activation(value);
+  }
+
+  // Between blocks, the original is kept.
+  bool takes_copy(const Node& original, Value operand) const {
+    return has_copy(operand) && chosen_.at(operand.node) == chosen_.at(&original);
+  }
+
+  // Returns whether the user now waits for the gradient.
+  bool redirect(Node& user, Value gradient) {
+    bool waits = false;
+    for (int i = 0; i < user.num_inputs(); ++i) {
+      const Value wanted = user.input(i);
+      if (!has_copy(wanted) || devices_of(*wanted.node) != devices_of(user)) continue;
+      const Copy copy = copy_of(*wanted.node, gradient);
+      if (!gates_.may_wait(user, copy.wait)) continue;
+      user.set_input(i, copy.node->output(wanted.index));
+      waits |= copy.gradient == gradient;
+    }
+    return waits;
+  }
+
+  Copy copy_of(Node& goal, Value gradient) {
+    for (std::vector<Node*> pending = {&goal}; !pending.empty();) {
+      Node& original = *pending.back();
+      const size_t before = pending.size();
+      for (const Value operand : original.inputs()) {
+        if (takes_copy(original, operand) && !copies_.contains(operand.node))
+          pending.push_back(operand.node);
+      }
+      if (pending.size() > before) continue;
+      pending.pop_back();
+      if (!copies_.contains(&original)) add_copy(original, gradient);
+    }
+    return copies_.at(&goal);
+  }
+
+  void add_copy(Node& original, Value gradient) {
+    Copy copy{add_recomputation(program_, original, original.graph()), gradient,
+              gates_.wait_for(gradient)};
+    bool waits = false;
+    for (int i = 0; i < original.num_inputs(); ++i) {
+      Value operand = original.input(i);
+      if (takes_copy(original, operand)) {
+        const Copy& earlier = copies_.at(operand.node);
+        operand.node = earlier.node;
+        copy.wait = gates_.combined(copy.wait, earlier.wait);
+        waits |= earlier.gradient == gradient;
+      }
+      copy.node->add_input(operand);
+    }
+    if (!waits) gates_.hold_back(*copy.node, gradient);
+    copies_.emplace(&original, copy);
+  }
+
+  LocalProgram& program_;
+  const Sweep& sweep_;
+  Gates& gates_;
+  const ForwardBlocks& blocks_;
+  absl::flat_hash_map<const Node*, size_t> chosen_;
+  absl::flat_hash_map<const Node*, Copy> copies_;
+};
+
+// By stage, the micro-batches that are between their forward and their backward pass.
+std::vector<double> in_flight_within(const LocalProgram& program, const Node* owner) {
+  const int stages = program.step.num_stages(program.mesh);
+  const bool is_pipelined = owner != nullptr && owner->has_attr(kMicroBatchesAttr);
+  std::vector<double> counts;
+  for (int stage = 0; stage < stages; ++stage)
+    counts.push_back(is_pipelined ? std::min(stages - stage, program.step.micro_batches) : 1);
+  return counts;
+}
+
+// `owner` is null for an entry.
+void recompute_within(LocalProgram& program, Function& region, const Node* owner,
+                      Ladders& ladders) {
+  for (const Node* node : region.body().nodes()) {
+    for (Function* inner : regions_of(*node)) recompute_within(program, *inner, node, ladders);
+  }
+  const std::vector<double> in_flight = in_flight_within(program, owner);
+  const Sweep sweep(region);
+  std::vector<LoopPair> loops = LoopPair::all_in(program, region);
+  if (sweep.backward().empty() && loops.empty()) return;
+  Gates gates(program, region, sweep);
+  ForwardBlocks blocks(program, sweep, gates, in_flight);
+
+  Budget budget(in_flight);
+  blocks.add_to(budget, ladders);
+  const std::vector<size_t> numbers = mapped(loops, [&](const LoopPair& pair) {
+    return budget.add_block(stage_of(pair.forward()), ladders.of(pair.problem()),
+                            value_or(program.iterations, &pair.forward(), 1));
+  });
+  const std::vector<const CutProblem::Answer*> answers = budget.choose(*program.step.kept_share);
+  Copier(program, sweep, gates, blocks, blocks.chosen(answers)).run();
+  for (size_t i = 0; i < loops.size(); ++i) loops[i].apply(*answers[numbers[i]]);
+  remove_unused(region);
+}
+
+}  // namespace
+
+void recompute_activations(LocalProgram& program) {
+  if (!program.step.kept_share) return;
+  infer_local_shapes(program);
+  Ladders ladders;
+  for (const Entry& entry : program.entries)
+    recompute_within(program, *entry.function, nullptr, ladders);
+}
+
+}  // namespace graphshard
