@@ -1,11 +1,10 @@
 """Refuses the places from which a call of a sharded model would silently go wrong."""
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record, tape
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import control_flow_util
 
@@ -15,10 +14,6 @@ from graphshard.errors import UsageError
 SAVE_REFUSAL = (
     "graphshard: it calls a model that is already sharded, whose state would not be saved with it. "
     "Build on the original model, and shard the result"
-)
-GRADIENT_REFUSAL = (
-    "no gradient flows through a call of a sharded model. Put the tape "
-    "inside the function that you shard, or pass the result through tf.stop_gradient"
 )
 TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove", "LookupTableImport")
 # Keras's loops, and the attributes of a model that a sharded function cannot stand in for.
@@ -94,47 +89,6 @@ def refuse_shared_state(used: dict[int, str], written: Collection[int], tables: 
 
     for graph in graphs_being_traced()[-1:]:
         graph._add_scope_exit_callback(check)  # The use may come after the call.
-
-
-def refuse_gradients(inputs: Sequence[Any], outputs: Sequence[Any], weights: Sequence[Any]) -> None:
-    """Makes a GradientTape raise, should it be asked for a gradient through this call."""
-    if not record.could_possibly_record():
-        return
-    tensors = [x for x in inputs if isinstance(x, tf.Tensor)]
-    has_watched_input = record.should_record_backprop(tensors)
-    for weight in weights:
-        tape.variable_accessed(weight)
-    handles = [weight.handle for weight in weights]
-
-    def backward(*gradients: Any) -> list[None]:
-        # A tape visits every op that the target depends on, and only its frame knows the sources.
-        sources = sys._getframe(1).f_locals.get("sources", ())
-        if has_watched_input or not set(map(id, sources)).isdisjoint(map(id, handles)):
-            raise refusal(GRADIENT_REFUSAL)
-        return [None] * (len(tensors) + len(handles))
-
-    record.record_operation_backprop_only("graphshard", outputs, tensors + handles, backward)
-
-
-def call_undifferentiated(function: Callable[..., list[Any]], inputs: Sequence[Any]) -> list[Any]:
-    """Hides a sharded graph from TensorFlow's differentiation, which fails or crashes on it."""
-
-    def fail(gradient: Any) -> None:
-        raise refusal(GRADIENT_REFUSAL)
-
-    # A tape around a tf.function builds its gradient at once, so that may fail only when it runs.
-    def backward(*gradients: Any) -> list[Any]:
-        given = next(gradient for gradient in gradients if gradient is not None)
-        failures = (tf.numpy_function(fail, [given], x.dtype, stateful=False) for x in sources)
-        return [tf.reshape(y, tf.shape(x)) for x, y in zip(sources, failures, strict=True)]
-
-    with record.stop_recording():
-        results = function(*inputs)
-        if tf.executing_eagerly() or not results:
-            return results
-        sources = [x for x in inputs if x.dtype.is_floating or x.dtype.is_complex]
-        constants = list(map(tf.stop_gradient, results))
-        return list(tf.custom_gradient(lambda *_: (constants, backward))(*sources))
 
 
 def refuse_keras_loop(sharded: object, written: Collection[int]) -> None:

@@ -1,6 +1,7 @@
 """Runs a SavedModel in TensorFlow: in a Session of its own, on a cluster, or in the process."""
 
 import contextlib
+import functools
 import threading
 import warnings
 import weakref
@@ -16,14 +17,10 @@ from graphshard.devices import local_count, needed_devices, process_config, requ
 from graphshard.errors import ModelError, UsageError
 from graphshard.runtime import checkpoints
 from graphshard.runtime.additions import Addition
-from graphshard.runtime.callers import (
-    call_undifferentiated,
-    forbid_saving_caller,
-    refuse_gradients,
-    refuse_xla,
-)
+from graphshard.runtime.callers import forbid_saving_caller, refuse_xla
 from graphshard.runtime.conventions import read_conventions
 from graphshard.runtime.eager import EagerSession
+from graphshard.runtime.gradients import call_undifferentiated
 from graphshard.runtime.places import Place, Value
 from graphshard.runtime.runner import Convention, Devices
 from graphshard.runtime.sessions import Run, open_session
@@ -42,7 +39,7 @@ from graphshard.scratch import Scratch
 UNREADABLE = (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.NotFoundError)
 
 
-def on_tensors(run: Run, values: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+def on_tensors(run: Run, outputs: Sequence[Any], *values: Any) -> list[Any]:
     """Calls a function of arrays, eagerly or from the graph that is being traced."""
     types = [output.dtype for output in outputs]
     if tf.executing_eagerly():
@@ -96,13 +93,12 @@ class TensorFlowRunner:
                 self._require_values()
                 return self._signature(key, names)(*map(np.asarray, arrays))
 
+        function: Run = functools.partial(on_tensors, run, signature.outputs)
         if isinstance(self._session, EagerSession):
+            function = signature
             if self._session.has_state:
                 forbid_saving_caller()
-            results = call_undifferentiated(signature, list(map(tf.convert_to_tensor, values)))
-        else:
-            results = on_tensors(run, values, signature.outputs)
-        refuse_gradients(values, results, weights)
+        results = call_undifferentiated(function, list(map(tf.convert_to_tensor, values)), weights)
         return dict(tf.nest.pack_sequence_as(signature.structure, results, expand_composites=True))
 
     def run(self, key: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -158,10 +154,14 @@ class TensorFlowRunner:
                 raise ModelError(f"{prefix}: the checkpoint is damaged: {error.message}") from error
         self._has_lost_values = False
 
+    def has_lost_a_worker(self) -> bool:
+        """Whether one has died, with its variables. Raises WorkerError if one is frozen."""
+        return bool(self._devices.cluster and self._session.is_lost())
+
     def recover(self) -> bool:
         """Loads the model anew if a cluster has failed it. A restore must then follow."""
         with self._lock:
-            if not (self._devices.cluster and (self._has_failed or self._session.is_lost())):
+            if not (self._devices.cluster and (self._has_failed or self.has_lost_a_worker())):
                 return False
             # It waits for the workers, and until they are there nothing is given up.
             session = self._new_session()
