@@ -145,3 +145,25 @@ def read_through_datasets():
 
 def test_a_variable_stays_where_a_dataset_reads_it():
     in_child_with_gpus(read_through_datasets, gpus=4)
+
+
+def errors_of_bad_labels():
+    weights = tf.Variable(tf.ones([256, 4]))
+
+    def step(x, labels):
+        with tf.GradientTape() as tape:
+            loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, x @ weights)
+        weights.assign_sub(tape.gradient(loss, weights))
+
+    labels, messages = np.zeros(len(X), "i4"), []
+    with graphshard.shard(step, (X, labels), mesh=2, devices="gpu") as sharded:
+        for _ in range(10):
+            with pytest.raises(tf.errors.OpError) as raised:
+                sharded(X, labels + 9)
+            messages.append(raised.value.message)
+    return messages
+
+
+def test_a_failed_call_gives_its_cause_or_says_where_that_is():
+    for message in in_child_with_gpus(errors_of_bad_labels):
+        assert "label value of 9" in message or "TensorFlow's log" in message

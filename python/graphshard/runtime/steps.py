@@ -9,6 +9,13 @@ from tensorflow.python.saved_model import utils_impl
 
 from graphshard.runtime.sessions import callable_of
 
+# An executor keeps only its first error, and a failing call cancels its neighbours before it ends.
+LOST_ERROR = (
+    "graphshard: an op failed, and TensorFlow reported a transfer that this cancelled in place of "
+    "its error. That is in TensorFlow's log on the op's host, after 'OP_REQUIRES failed' or "
+    "'aborting with status', unless TF_CPP_MIN_LOG_LEVEL hides it. The original gives it too"
+)
+
 
 def as_array(value: Any) -> np.ndarray[Any, Any]:
     value = value.numpy() if tf.is_tensor(value) else value
@@ -64,7 +71,12 @@ class Step:
         self._run = callable_of(session, feeds, tensors, targets) if tensors or targets else None
 
     def __call__(self, *values: Any) -> list[Any]:
-        found = [*values, *(self._run(*values) if self._run else ())]
+        try:
+            found = [*values, *(self._run(*values) if self._run else ())]
+        except tf.errors.CancelledError as error:
+            if "RecvAsync is cancelled" not in error.message:
+                raise
+            raise tf.errors.CancelledError(None, None, LOST_ERROR) from error
         return [None if place is None else found[place] for place in self._places]
 
 
