@@ -27,3 +27,12 @@ def refuse_foreign_format(path: Path, written: str) -> None:
             f"{path.name}: graphshard writes {written}, and no file of that format. Leave the "
             "ending out, or call write_back() and save the original model"
         )
+
+
+def refuse_folder_as_prefix(prefix: str) -> None:
+    """The files would lie beside that folder, and tf.train.latest_checkpoint of it find none."""
+    if prefix.rpartition("/")[2] in ("", ".", ".."):
+        raise UsageError(
+            f"{prefix} names a folder; give the start of the files' names, such as "
+            f"{Path(prefix, 'step-100')}"
+        )

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any
 
 from graphshard.errors import Error, UsageError
-from graphshard.file_names import local_path, refuse_foreign_format
+from graphshard.file_names import local_path, refuse_folder_as_prefix, refuse_foreign_format
 from graphshard.native import Names, PathLike, convert, destination_of, inspection_of, source_of
 from graphshard.origin import DEFAULT_KEY, Origin
 from graphshard.progress import Progress
@@ -127,6 +127,7 @@ class ShardedModel:
         """
         full = local_path(prefix, "save_checkpoint")
         refuse_foreign_format(full, "a TensorFlow checkpoint")
+        refuse_folder_as_prefix(os.fspath(prefix))
         self._require_saver()
         from graphshard.runtime.checkpoint_files import replacing
 

@@ -137,6 +137,13 @@ def test_what_does_not_fit_changes_nothing(tmp_path):
     assert [int(value) for value in step()] == [2] * 8
 
 
+def test_a_folder_is_no_prefix(counting, tmp_path):
+    for ending in ("/", "/."):
+        with pytest.raises(gs.UsageError, match=r"names a folder.*run/step-100"):
+            counting[1].save_checkpoint(f"{tmp_path}/run{ending}")
+    assert not list(tmp_path.iterdir())
+
+
 def test_no_file_is_named_for_a_format_that_it_has_not(counting, tmp_path):
     _, step = counting
     for name in ("model.keras", "model.weights.H5", "model.safetensors"):

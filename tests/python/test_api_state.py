@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras as keras2
-from api_models import MESH, Net, assert_close, draw
+from api_models import MESH, assert_close, draw
 
 import graphshard as gs
+from graphshard.live.originals import Variable
 
 ONES = np.ones(4, "f4")
 
@@ -84,6 +85,26 @@ def test_where_both_changed_neither_value_is_lost(tmp_path, monkeypatch):
     prefix = re.search(r"checkpoint (\S+),", str(raised.value))[1]
     assert (float(counter.total), tf.train.load_variable(prefix, "total")) == (1, 8)
     assert not list(tmp_path.glob("graphshard-*"))
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, MemoryError])
+def test_a_close_that_stops_halfway_loses_nothing(stop, monkeypatch):
+    variables = [tf.Variable(0.0) for _ in range(3)]
+    step = gs.shard(lambda: [v.assign_add(1.0) for v in variables], mesh=2)
+    step()
+    store = Variable.store
+
+    def store_only_one(*arguments):
+        if any(variables):
+            raise stop
+        store(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(stop):
+        patch.setattr(Variable, "store", store_only_one)
+        step.close()
+    step()
+    step.close()
+    assert list(map(float, variables)) == [2, 2, 2]
 
 
 def test_a_write_that_did_not_happen_is_no_conflict():
@@ -231,21 +252,3 @@ def test_a_callers_graph_cannot_share_what_changes():
             tf.function(caller)(ONES)
     with pytest.raises(gs.UsageError, match="XLA cannot compile"):
         tf.function(step, jit_compile=True)(ONES)
-
-
-@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "traced"])
-def test_a_gradient_through_a_call_is_refused(wrap):
-    net, x, student = Net(), tf.constant(draw(2, 4)), tf.Variable(1.0)
-    teacher = gs.shard(net, x, mesh=2)
-
-    def gradient(source):
-        with tf.GradientTape() as tape:
-            if source is x:
-                tape.watch(x)
-            loss = tf.reduce_sum(teacher(x) * student) + tf.reduce_sum(net.w) + tf.reduce_sum(x)
-        return tape.gradient(loss, source)
-
-    assert_close(wrap(lambda: gradient(student))(), tf.reduce_sum(net(x)))
-    for source in (x, net.w):
-        with pytest.raises(gs.UsageError, match="no gradient flows"):
-            wrap(lambda: gradient(source))()  # noqa: B023

@@ -48,6 +48,9 @@ def test_a_fault_names_its_worker_and_restore_mends_it(tmp_path):
     assert "task:1 at localhost:7001 cannot be reached (Connection refused)" in seen["absent"]
     assert "is damaged" in seen["damaged"] and "restore a checkpoint" in seen["after damaged"]
     assert seen["written back"] == 2 + 3 + 3
+    assert "is frozen" in seen["closed while frozen"] and seen["closed after that"] == 1
+    closing, calling = seen["closed after a death"]
+    assert "has been restarted" in closing and "is closed" in calling
     for task in (0, 1):
         named = f"WorkerError: /job:worker/task:{task} at localhost:700{task} "
         assert seen[f"frozen {task}"].startswith(f"{named}has not answered for 3 s")

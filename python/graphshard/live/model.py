@@ -65,6 +65,16 @@ class LiveModel(ShardedModel):
             with Progress("write back"):
                 self._live().programs.replicas.write_back(keep)
 
+    def close(self) -> None:
+        """Writes back, frees the variables and removes the temporary files. The plan stays.
+
+        If writing back is interrupted or fails, the model stays open, unless a worker has died.
+        """
+        if isinstance(running := self._running, LiveRunning):
+            with Progress("write back"):
+                running.programs.replicas.prepare_to_close()
+        super().close()
+
     def _live(self) -> LiveRunning:
         running = self._running or self._start()
         assert isinstance(running, LiveRunning)

@@ -196,14 +196,20 @@ class Replicas:
         with self.alone():
             write_back([r for r in self._writers() if only is None or r in only], keep)
 
+    def prepare_to_close(self) -> None:
+        """Writes back. If it raises, the session has values that `close` would lose."""
+        with turn():
+            try:
+                self._store_all_but_conflicts()
+            except tf.errors.OpError:
+                if not self.runner.has_lost_a_worker():
+                    raise
+
     def close(self) -> None:
         """Writes back, and frees the session whatever comes of that."""
         with turn():
             try:
-                had_to_wait_for([self.calls])
-                conflicts = conflicts_among(writers := self._writers())
-                store([replica for replica in writers if replica not in conflicts])
-                if conflicts:
+                if conflicts := self._store_all_but_conflicts():
                     raise UsageError(
                         f"{conflict_text(conflicts)}. The original keeps its values, and the "
                         f"sharded model's are in the checkpoint {rescued(conflicts)}, for "
@@ -225,6 +231,12 @@ class Replicas:
                 warnings.warn(f"a sharded model was dropped unclosed: {error}", stacklevel=1)
 
         when_free(close)
+
+    def _store_all_but_conflicts(self) -> list[Replica]:
+        had_to_wait_for([self.calls])
+        conflicts = conflicts_among(writers := self._writers())
+        store([replica for replica in writers if replica not in conflicts])
+        return conflicts
 
     def _writers(self) -> list[Replica]:
         writers = [replica for replica in self._all if replica.original.writer is replica]

@@ -60,6 +60,28 @@ def with_workers(cluster, workers):
     swapped = {"worker": workers.addresses[::-1]}
     seen["swapped"] = outcome(lambda: step(counter(cluster=swapped), ids))
 
+    def count_in(variable):
+        return lambda: variable.assign_add(1.0)
+
+    # Closing must spare the values that a frozen worker has, and give up those of a dead one.
+    kept, lost = tf.Variable(0.0), tf.Variable(0.0)
+    frozen, dead = (
+        graphshard.shard(
+            count_in(v),
+            mesh=2,
+            cluster=cluster,
+            key="key",
+            timeout=TIMEOUT,
+        )
+        for v in (kept, lost)
+    )
+    frozen(), dead()
+    workers.processes[0].send_signal(signal.SIGSTOP)
+    seen["closed while frozen"] = outcome(frozen.close)
+    workers.processes[0].send_signal(signal.SIGCONT)
+    frozen.close()
+    seen["closed after that"] = float(kept)
+
     for task, worker in enumerate(workers.processes):
         worker.send_signal(signal.SIGSTOP)
         seen[f"frozen {task}"] = outcome(lambda: step(model, ids))
@@ -79,6 +101,7 @@ def with_workers(cluster, workers):
         seen[f"resumed {task}"] = step(model, ids)
         seen[f"stateless, at first {task}"] = outcome(lambda: double(ids))
         seen[f"stateless {task}"] = outcome(lambda: double(ids + 1).numpy().tolist())
+    seen["closed after a death"] = outcome(dead.close), outcome(dead)
     seen["damaged"] = outcome(lambda: sized.restore(damaged_copy("run/sized")))
     seen["after damaged"] = outcome(lambda: sized(ids))
     sized.restore("run/sized")
