@@ -40,6 +40,9 @@ class ShardOptions:
     layouts: list[str]
     shard_update: bool
     shard_weights: bool
+    micro_batches: int | None
+    recompute: bool
+    pipeline: str
     auto_plan: bool
     memory: str
     save_layouts: str

@@ -17,6 +17,7 @@ from tests.random_programs.program import Block, unchanged
 from tests.random_programs.scope import Generator, Scope
 
 SHARD_FEATURES = "failure threads compiled container separable_effect partial_fetch many_results"
+OVER_TIME = "micro_batches recompute pipeline network"
 
 # Puts the first two pieces of each join in the wrong order.
 SABOTEUR = """#!/bin/sh
@@ -38,12 +39,13 @@ def run(*arguments, command=COMMAND):
     ("kind", "seeds", "features"),
     [
         ("shard", range(100), SHARD_FEATURES),
+        ("network --over-time always", range(12), OVER_TIME),
         ("lower", range(25), "container"),
         ("reshard", range(5, 171, 40), ""),
         ("shard --gpus", range(110, 150), "gpus"),
         ("lower --gpus", range(25, 50), "gpus"),
     ],
-    ids=["shard", "lower", "reshard", "shard_on_gpus", "lower_on_gpus"],
+    ids=["shard", "network", "lower", "reshard", "shard_on_gpus", "lower_on_gpus"],
 )
 def test_programs_agree_with_tensorflow(kind, seeds, features):
     done = run("--kind", *kind.split(), "--seeds", *seeds)
@@ -76,7 +78,7 @@ def test_a_wrong_result_is_found_and_shrunk(tmp_path):
     saboteur = tmp_path / "saboteur"
     saboteur.write_text(SABOTEUR.format(command=COMMAND))
     saboteur.chmod(0o755)
-    done = run(12, "--shrink", 1, command=saboteur)
+    done = run(12, "--shrink", 1, "--over-time", "never", command=saboteur)
     assert done.returncode == 1, done.stdout + done.stderr
     assert done.stdout.count("wrong: ") >= 3
     shrunk = re.search(r"wrong: .*?return", done.stdout, re.DOTALL)[0]

@@ -26,8 +26,9 @@ import tensorflow as tf
 
 from .failure_trial import FailureTrial
 from .lower_trial import LowerTrial
+from .over_time import SHARES, NetworkTrial, over_time
 from .reshard_trial import ReshardTrial
-from .shard_trial import ShardTrial
+from .shard_trial import MOST_DEVICES, ShardTrial
 from .shrink import shrink, symptom
 from .threads_trial import ThreadsTrial
 from .trial import AGREED, FAULT, Compiler, Verdict
@@ -38,6 +39,7 @@ KINDS = {
     "shard": {ShardTrial: 80, FailureTrial: 14, ThreadsTrial: 6},
     "failure": {FailureTrial: 1},
     "threads": {ThreadsTrial: 1},
+    "network": {NetworkTrial: 1},
     "lower": {LowerTrial: 1},
     "reshard": {ReshardTrial: 1},
 }
@@ -57,13 +59,15 @@ def work(options, seeds, symptoms, compiler, pipe):
     tf.get_logger().setLevel("CRITICAL")
     tf.config.threading.set_inter_op_parallelism_threads(1)
     tf.config.threading.set_intra_op_parallelism_threads(1)
-    devices = [tf.config.LogicalDeviceConfiguration()] * 8
+    devices = [tf.config.LogicalDeviceConfiguration()] * MOST_DEVICES
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
     shares, tables = KINDS[options.kind], compiler.tables()
     makers = {kind: kind.makers(tables) for kind in shares}
     for seed in seeds:
         (kind,) = random.Random(f"kind {seed}").choices(list(shares), list(shares.values()))
         trial = kind.generate(seed, makers[kind])
+        if options.kind not in ("lower", "reshard"):
+            trial = over_time(trial, seed, makers[kind], SHARES[options.over_time])
         if options.gpus:
             trial = trial.on_gpus(random.Random(f"gpus {seed}"))
         crash = Verdict(FAULT, f"TensorFlow crashes or hangs on the output\n{trial}")
@@ -116,6 +120,12 @@ def main():
     parser.add_argument("--kind", choices=KINDS, default="shard", help="what to try")
     parser.add_argument("--seeds", type=int, nargs="+", help="just these seeds")
     parser.add_argument("--gpus", action="store_true", help="run the outputs on simulated GPUs")
+    parser.add_argument(
+        "--over-time",
+        choices=SHARES,
+        default="sometimes",
+        help="when to draw --micro-batches, --recompute and --pipeline",
+    )
     parser.add_argument("--shrink", type=int, default=5, help="how many faults of a kind to shrink")
     parser.add_argument("--verbose", action="store_true", help="print every verdict")
     options = parser.parse_args()

@@ -42,10 +42,10 @@ def anything(x):
 class Generator:
     """What all scopes of one program share. `makers` maps functions of a scope to weights."""
 
-    def __init__(self, seed, makers, runs, are_replicas=False):
+    def __init__(self, seed, makers, runs, are_replicas=False, first_name=0):
         self.rng = rng = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
-        self.runs, self.variables, self._count = runs, [], itertools.count()
+        self.runs, self.variables, self._count = runs, [], itertools.count(first_name)
         self.kept = []  # Values that the program must return.
         self.are_replicas = are_replicas  # The runs are a TPU's replicas, and not calls.
         # Each program has its favourites, so that rare combinations come up.

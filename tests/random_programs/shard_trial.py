@@ -5,7 +5,7 @@ import math
 import random
 import re
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -40,6 +40,7 @@ from .trial import (
 )
 
 RUNS = 2
+MOST_DEVICES = 16
 MESHES = {(2,): 14, (3,): 12, (4,): 1.5, (5,): 0.5, (2, 2): 8, (2, 3): 1, (3, 2): 1, (1, 2): 1}
 MESHES |= {(2, 2, 2): 0.7, (2, 1, 2): 0.7}
 # It is refused, and the size that the refusal names must then do.
@@ -56,6 +57,13 @@ INSEPARABLE = re.compile(
     r"^exit 1: .*(fetching one output would bring another's|draw from its one seeded stream)",
     re.DOTALL,
 )
+TOO_MANY_STAGES = re.compile(r"^exit [12]: .*--pipeline.*\blayers?\b", re.DOTALL)
+# The flags that spread a call over time, by the names under which a run counts them.
+OVER_TIME = {
+    "micro_batches": "--micro-batches",
+    "recompute": "--recompute",
+    "pipeline": "--pipeline",
+}
 # The refusals of a layout that the manual promises.
 DECLINED = re.compile(
     r"pattern '\*(\w+):0' matches no|layout '\*?(\w+)\S*' cannot split \S+ whose rank is unknown"
@@ -125,10 +133,6 @@ def random_plan(rng, program):
     return program, layouts, tuple(flags), tuple(quirks), dict(zip(axes, sizes, strict=True))
 
 
-def splits(summary):
-    return summary["exchanges"] or any(v["layout"].strip("_,") for v in summary["variables"])
-
-
 def in_session(session):
     return lambda _, names, feeds: session.run(names, feeds)
 
@@ -137,6 +141,8 @@ def in_session(session):
 class ShardTrial(Trial):
     mesh: dict
     fetched_first: tuple = ()  # The results and variables that the first call fetches, if not all.
+    # Where the axis of the stages stands among those of `mesh`, and its size.
+    stages: tuple = field(default=(), kw_only=True)
 
     @staticmethod
     def makers(op_tables):
@@ -167,6 +173,8 @@ class ShardTrial(Trial):
 
     def simpler(self):
         yield from super().simpler()
+        if self.stages:
+            yield replace(self, stages=())
         for dropped in self.fetched_first:
             yield replace(
                 self, fetched_first=tuple(x for x in self.fetched_first if x is not dropped)
@@ -179,10 +187,18 @@ class ShardTrial(Trial):
         return replace(self, quirks=quirks, flags=(*self.flags, *["--collectives=nccl"] * has_nccl))
 
     def features(self):
-        return (*super().features(), *["partial_fetch"] * self._is_partial())
+        return (*super().features(), *["partial_fetch"] * self._is_partial(), *self._over_time())
+
+    def _over_time(self):
+        flags = {word.split("=")[0] for word in [*self.plan(), *self.flags]}
+        return [name for name, flag in OVER_TIME.items() if flag in flags]
+
+    def _is_changed(self, summary):
+        is_split = any(v["layout"].strip("_,") for v in summary["variables"])
+        return is_split or summary["exchanges"] or self._over_time()
 
     def may_stop_with(self, message):
-        return INSEPARABLE.search(message) is not None
+        return bool(INSEPARABLE.search(message) or TOO_MANY_STAGES.search(message))
 
     def plan(self):
         named, inner = (
@@ -194,9 +210,12 @@ class ShardTrial(Trial):
             for x, s in self.layouts.items()
             if x in inner
         ]
-        mesh = ",".join(f"{axis}={size}" for axis, size in self.mesh.items())
-        devices = ["--devices=gpu"] * ("gpus" in self.quirks)
-        return [f"--mesh={mesh}", *(f"--layout={rule}" for rule in rules), *devices]
+        axes = [f"{axis}={size}" for axis, size in self.mesh.items()]
+        more = ["--devices=gpu"] * ("gpus" in self.quirks)
+        if self.stages:
+            axes.insert(self.stages[0], f"stage={self.stages[1]}")
+            more.append("--pipeline=stage")
+        return [f"--mesh={','.join(axes)}", *(f"--layout={rule}" for rule in rules), *more]
 
     def _build(self, change=unchanged):
         def finish(value, tensor):
@@ -313,7 +332,7 @@ class ShardTrial(Trial):
     def _compiled_saved_model(self, compiler):
         model, out = compiler.folder / "in", compiler.folder / "out"
         self._export(self._build(), model)
-        if not splits(self._shard(partial(compiler.on_files, "shard", model, out))):
+        if not self._is_changed(self._shard(partial(compiler.on_files, "shard", model, out))):
             return None
         if "tf2_loader" in self.quirks:
             return self._run(saved_models.as_functions(out))
@@ -326,7 +345,7 @@ class ShardTrial(Trial):
         return got
 
     def _devices(self):
-        return math.prod(self.mesh.values())
+        return math.prod([*self.mesh.values(), *self.stages[1:]])
 
     def compiled(self, compiler, graph_def):
         if "saved" in self.quirks:
@@ -335,7 +354,7 @@ class ShardTrial(Trial):
         names = list(dict.fromkeys(itertools.chain(self._fetches(), *self._signatures())))
         ends += [f"--fetch={name}" for name in names]
         sharded, summary = self._shard(partial(compiler, "shard", graph_def, *ends))
-        if not splits(summary):
+        if not self._is_changed(summary):
             return None
         replace_nccl(sharded)
         initializers = [node.name for node in sharded.node if node.name == "graphshard/init"]

@@ -57,6 +57,9 @@ class Compiler:
             xla=first.xla,
             shard_update=first.shard_update,
             shard_weights=first.shard_weights,
+            micro_batches=first.micro_batches,
+            recompute=first.recompute,
+            pipeline=first.pipeline,
             layouts_file=str(layouts_file) if variables else "",
             layouts=inputs + variables,
         )
