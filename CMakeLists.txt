@@ -59,9 +59,10 @@ function(embed_page name)
   embed(graphshard ${name} "${joined}")
 endfunction()
 embed_page(kReportPage page.html)
-embed_page(kReportStyle page.css sections.css)
+embed_page(kReportStyle page.css sections.css step.css)
 embed_page(kReportScript
-  basics.js overview.js variables.js memory.js collectives.js tensors.js explain.js main.js)
+  basics.js overview.js variables.js memory.js collectives.js step.js tensors.js explain.js
+  main.js)
 
 set(schema "${CMAKE_CURRENT_BINARY_DIR}/model_schema.desc")
 add_custom_command(OUTPUT "${schema}" DEPENDS src/model/model_schema.proto

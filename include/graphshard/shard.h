@@ -88,8 +88,10 @@ struct ShardSummary {
     // By dimension, how many elements stay together in a shard. Trailing 1s are left out.
     std::vector<int64_t> units = {};
     bool is_on_first_device_only = false;
+    int stage = -1;  // Only its devices hold the variable. -1 if all do.
   };
-  // Exchanges of one kind over the same axes, in one signature. One in a loop counts once.
+  // Exchanges of one kind over the same axes, in one signature. One in a loop counts once, or
+  // once for each micro-batch. With stages, they are those of the stage that has most bytes.
   struct Exchanges {
     std::string signature;
     std::string kind;
@@ -106,12 +108,51 @@ struct ShardSummary {
     int64_t gathered_bytes = 0;
   };
   // What one call of a signature is expected to take. An unknown size counts as `batch`.
+  // Its parts are those of the busiest stage.
   struct Estimate {
+    struct Stage {
+      double busy_seconds = 0;
+      int64_t peak_bytes = 0;
+    };
+    // The nodes of one op that run again, on all stages together.
+    struct Recomputed {
+      std::string op;
+      int64_t count = 0;
+      double seconds = 0;
+    };
+
     std::string signature;
     double compute_seconds = 0;
     double exchange_seconds = 0;
-    int64_t peak_bytes = 0;  // On the fullest device, with the variables.
-    double seconds = 0;      // Of the whole call. On GPUs, collectives overlap with compute.
+    int64_t peak_bytes = 0;         // On the fullest device, with the variables.
+    double seconds = 0;             // Of the whole call. On GPUs, collectives overlap with compute.
+    double idle_seconds = 0;        // Spent waiting for other stages: the bubble.
+    double recomputed_seconds = 0;  // A part of `compute_seconds`.
+    // The unsharded model's products, over what all devices could do in `seconds` at their peak.
+    double share_of_peak = 0;
+    std::vector<Stage> stages = {};
+    std::vector<Recomputed> recomputed = {};  // The costliest first.
+  };
+  // An op that all micro-batches must have reached before any goes on.
+  struct Barrier {
+    std::string signature;
+    std::string node;
+    std::string op;
+    int64_t kept_bytes = 0;     // That a device holds of all micro-batches until then.
+    double repeated_share = 0;  // Of the signature's products, which are computed again after it.
+  };
+  struct Stage {
+    std::vector<int> devices;
+  };
+  // The estimates of a plan, over all signatures.
+  struct ComparedPlan {
+    std::string name;
+    std::string mesh;
+    std::string flags;
+    double seconds = 0;
+    int64_t peak_bytes = 0;
+    double share_of_peak = 0;
+    bool fits = true;
   };
 
   std::string output;  // Empty after a dry run.
@@ -125,7 +166,8 @@ struct ShardSummary {
   std::vector<std::string> notes;
   // The lines of Python that load the output.
   std::string loading_code;
-  // The name of the profile that the estimates are for. Both are empty unless they were asked for.
+  // The name of the profile that the estimates are for. Both are empty unless they were asked
+  // for, or there are micro-batches, stages or recomputation.
   std::string hardware;
   std::vector<Estimate> estimates;
   // The reports that were written.
@@ -137,6 +179,15 @@ struct ShardSummary {
   std::vector<std::string> chosen;
   // The layouts file that was written, if any.
   std::string saved_layouts;
+  int64_t micro_batches = 1;
+  std::vector<Barrier> barriers;
+  bool recomputes = false;
+  // The axis that holds stages, if any, and how many runs of layers each has.
+  std::string pipeline;
+  int64_t interleaving = 1;
+  std::vector<Stage> stages;
+  // After a search or for a report: this plan, then one device and the standard plans.
+  std::vector<ComparedPlan> compared;
 
   std::string to_text() const;
   std::string to_json() const;

@@ -62,7 +62,11 @@ class Plan(Summary):
             (printable(v["name"]), v["shape"], printable(v["layout"]), f"{v['bytes']:,}")
             for v in largest
         ]
-        lines = table_lines([("Variable", "Shape", "Layout", "Bytes"), *rows])
+        table: list[Sequence[str]] = [("Variable", "Shape", "Layout", "Bytes"), *rows]
+        if self.pipeline:
+            stages = ["Stage", *(str(v.get("stage", "all")) for v in largest)]
+            table = [(*row[:-1], s, row[-1]) for row, s in zip(table, stages, strict=True)]
+        lines = table_lines(table)
         if others := len(self.variables) - len(rows):
             lines.append(f"and {others} more, none larger; .variables lists all")
         return ["", *lines, ""]

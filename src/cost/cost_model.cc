@@ -54,24 +54,24 @@ CostModel::CostModel(Hardware hardware, const Mesh& mesh, const std::vector<int>
     : hardware_(std::move(hardware)), mesh_(mesh), uses_collective_ops_(uses_collective_ops) {
   std::vector<int> processes = hosts;
   processes.resize(mesh.num_devices());
-  const std::vector<int> limited = limit_hosts(processes, hardware_.devices_per_host);
+  hosts_ = limit_hosts(processes, hardware_.devices_per_host);
   for (uint32_t mask = 0; mask < 1U << mesh.axes().size(); ++mask)
-    groups_.push_back(group_along(AxisList::of_mask(mask), limited));
+    groups_.push_back(group_along(AxisList::of_mask(mask)));
 }
 
 CostModel::CostModel(Hardware hardware, const Target& target)
     : CostModel(std::move(hardware), target.mesh, host_numbers(target),
                 target.uses_collective_ops) {}
 
-CostModel::Group CostModel::group_along(AxisList axes, const std::vector<int>& hosts) const {
+CostModel::Group CostModel::group_along(AxisList axes) const {
   const int devices = mesh_.num_shards(axes);
   int most_hosts = 1;
-  std::vector<int> last_seen_in(hosts.size(), -1);
+  std::vector<int> last_seen_in(hosts_.size(), -1);
   for (int first = 0; first < mesh_.num_devices(); ++first) {
     if (mesh_.shard_of(first, axes) != 0) continue;
     int count = 0;
     for (int place = 0; place < devices; ++place) {
-      const int host = hosts[mesh_.neighbour(first, axes, place)];
+      const int host = hosts_[mesh_.neighbour(first, axes, place)];
       if (std::exchange(last_seen_in[host], first) != first) ++count;
     }
     most_hosts = std::max(most_hosts, count);
@@ -120,6 +120,18 @@ CostModel::CollectiveCost CostModel::collective(ReshardStep::Kind kind, AxisList
   const double whole = bytes * (kind == Kind::kAllGather ? group.devices : 1);
   if (!only_moves) cost.transfer += 4 * whole / hardware_.memory_bandwidth;
   return cost;
+}
+
+CostModel::CollectiveCost CostModel::transfer(DeviceSet from, DeviceSet to, double bytes) const {
+  bool crosses_hosts = false;
+  const bool may_cross = groups_[from.axes.mask()].hosts > 1;
+  for (int device = 0; may_cross && !crosses_hosts && device < mesh_.num_devices(); ++device) {
+    crosses_hosts = to.contains(mesh_, device) &&
+                    hosts_[device] != hosts_[mesh_.neighbour(device, from.axes, from.place)];
+  }
+  const Hardware::Link& link = crosses_hosts ? hardware_.between_hosts : hardware_.within_host;
+  if (hardware_.is_cpu) return {link.latency, crosses_hosts ? bytes / link.bandwidth : 0};
+  return {link.latency + hardware_.copy_overhead, bytes / link.bandwidth};
 }
 
 CostModel::CollectiveCost CostModel::reshard(const Dims& sizes, double bytes, const Layout& from,

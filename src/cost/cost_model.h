@@ -34,6 +34,8 @@ class CostModel {
   };
   // Each device gives the collective `bytes`.
   CollectiveCost collective(ReshardStep::Kind kind, AxisList axes, double bytes) const;
+  // Each device of `to` gets `bytes` from its counterpart in `from`.
+  CollectiveCost transfer(DeviceSet from, DeviceSet to, double bytes) const;
   // `bytes` are those of the whole tensor.
   CollectiveCost reshard(const Dims& sizes, double bytes, const Layout& from,
                          const Layout& to) const;
@@ -49,11 +51,12 @@ class CostModel {
     double peers = 0;  // To which a GPU sends a copy, over all levels.
   };
 
-  Group group_along(AxisList axes, const std::vector<int>& hosts) const;
+  Group group_along(AxisList axes) const;
 
   Hardware hardware_;
   const Mesh& mesh_;
   bool uses_collective_ops_;
+  std::vector<int> hosts_;     // By device.
   std::vector<Group> groups_;  // By the mask of the axes.
 };
 

@@ -9,8 +9,25 @@
 
 namespace graphshard {
 
-// What one call of an entry is expected to take.
-struct Estimate {
+inline constexpr int kAllStages = -1;
+
+// Where a device's time goes in one call.
+struct Times {
+  double compute_seconds = 0;
+  double collective_seconds = 0;
+  // The part of that in which a GPU computes.
+  double overlap_seconds = 0;
+  // In which it waits for other stages: the bubble.
+  double idle_seconds = 0;
+  // A part of the compute.
+  double recomputed_seconds = 0;
+
+  double busy_seconds() const { return compute_seconds + collective_seconds - overlap_seconds; }
+  double seconds() const { return busy_seconds() + idle_seconds; }
+};
+
+// What one call of an entry is expected to take. Its times are those of the busiest stage.
+struct Estimate : Times {
   struct Collective {
     std::string_view op;
     AxisList axes;
@@ -18,6 +35,8 @@ struct Estimate {
     double times;    // More than 1 in a loop.
     double seconds;  // In all.
     std::vector<Origin> origins;
+    int stage = 0;
+    double micro_batches = 1;  // A factor of `times`.
   };
   // A point of the call, and what the fullest device holds there beside its variables.
   struct Moment {
@@ -29,11 +48,31 @@ struct Estimate {
     Origin origin;
     double bytes;
   };
+  struct Stage : Times {
+    double peak_bytes = 0;  // On its fullest device, variables included.
+  };
+  // A stretch of one stage's work.
+  struct Span {
+    // The kinds beside those of tasks: tasks too many to list, and work outside the loops.
+    static constexpr std::string_view kSteady = "steady";
+    static constexpr std::string_view kOther = "other";
 
-  double compute_seconds = 0;
-  double collective_seconds = 0;
-  // The part of that in which a GPU computes.
-  double overlap_seconds = 0;
+    int stage;
+    std::string_view kind;
+    double start;
+    double end;
+    int micro_batch = -1;
+    double recomputed_seconds = 0;
+  };
+  struct RecomputedOp {
+    Origin origin;
+    std::string_view op;
+    double seconds;
+  };
+
+  // Of products, on one device of each stage: those of the model, and those that are repeated.
+  double operations = 0;
+  double recomputed_operations = 0;
   // By device.
   std::vector<double> variable_bytes = {};
   // By device, variables included.
@@ -42,8 +81,12 @@ struct Estimate {
   std::vector<Moment> timeline = {};
   // The largest tensors that live at the peak, the largest first.
   std::vector<LiveTensor> at_peak = {};
+  // One, if the program has no stages.
+  std::vector<Stage> stages = {};
+  // Only with stages. Their number does not grow with that of the micro-batches.
+  std::vector<Span> spans = {};
+  std::vector<RecomputedOp> recomputed = {};
 
-  double seconds() const { return compute_seconds + collective_seconds - overlap_seconds; }
   double fullest_bytes() const { return *std::ranges::max_element(peak_bytes); }
 };
 

@@ -1,5 +1,7 @@
 #include "cost/live_ranges.h"
 
+#include <absl/container/flat_hash_set.h>
+
 #include <cmath>
 
 namespace graphshard {
@@ -9,7 +11,7 @@ LiveRanges::Buffer LiveRanges::allocate(double bytes, const Origin& origin) {
 }
 
 LiveRanges::Buffer LiveRanges::allocate_since(int tick, double bytes, const Origin& origin) {
-  ranges_.push_back({bytes, origin, std::min(tick, now_)});
+  ranges_.push_back({bytes, origin, stage_, std::min(tick, now_)});
   return static_cast<Buffer>(ranges_.size()) - 1;
 }
 
@@ -59,6 +61,23 @@ void LiveRanges::repeat_kept(size_t first_kept, int tick, double times) {
   }
 }
 
+void LiveRanges::keep_copies(std::vector<Copies> stored, int tick) {
+  std::ranges::stable_sort(stored, {}, &Copies::count);
+  absl::flat_hash_set<Buffer> seen;
+  while (!stored.empty()) {
+    const auto [buffer, count, stage] = stored.back();
+    stored.pop_back();
+    if (!was_made_since(buffer, tick) || !is_held(buffer) || !seen.insert(buffer).second) continue;
+    for (const Buffer element : at(buffer).elements) stored.push_back({element, count, stage});
+    const Origin origin = at(buffer).origin;
+    const Buffer copies =
+        allocate_since(tick, std::min(count * rounded_bytes(at(buffer)), kMostBytes), origin);
+    ranges_[copies].stage = stage;
+    hold(copies);
+    ranges_[buffer].elements.push_back(copies);
+  }
+}
+
 void LiveRanges::give_to_variable(Buffer buffer) {
   ranges_[buffer].is_variable = true;
   ranges_[buffer].last = std::min(at(buffer).last, now_);
@@ -70,11 +89,34 @@ void LiveRanges::take_from_variable(Buffer buffer, double bytes, const Origin& o
   ranges_[buffer].elements.push_back(rest);
 }
 
-std::vector<double> LiveRanges::bytes_by_tick() const {
+double LiveRanges::rounded_bytes(const Range& range) const {
+  return granule_ > 0 ? std::ceil(range.bytes / granule_) * granule_ : range.bytes;
+}
+
+std::vector<double> LiveRanges::peak_by_stage(int stages) const {
+  if (stages == 1) return {std::ranges::max(bytes_by_tick(0))};
+  // At one tick, what ends comes before what begins.
+  std::vector<std::tuple<int, double, int>> changes;
+  for (const Range& range : ranges_) {
+    if (range.bytes == 0) continue;
+    changes.emplace_back(range.first, rounded_bytes(range), range.stage);
+    changes.emplace_back(std::min(range.last, now_) + 1, -rounded_bytes(range), range.stage);
+  }
+  std::ranges::sort(changes);
+  std::vector<long double> live(stages);
+  std::vector<double> peaks(stages);
+  for (const auto& [tick, bytes, stage] : changes) {
+    for (int s = std::max(stage, 0); s < (stage == kAllStages ? stages : stage + 1); ++s)
+      peaks[s] = std::max(peaks[s], static_cast<double>(live[s] += bytes));
+  }
+  return peaks;
+}
+
+std::vector<double> LiveRanges::bytes_by_tick(int stage) const {
   // Sums in extended precision, so that a huge tensor's end leaves no rounding behind.
   std::vector<long double> changes(now_ + 2);
   for (const Range& range : ranges_) {
-    const double bytes = granule_ > 0 ? std::ceil(range.bytes / granule_) * granule_ : range.bytes;
+    const double bytes = range.is_on(stage) ? rounded_bytes(range) : 0;
     changes[range.first] += bytes;
     changes[std::min(range.last, now_) + 1] -= bytes;
   }
@@ -82,10 +124,10 @@ std::vector<double> LiveRanges::bytes_by_tick() const {
   return {changes.begin(), changes.end() - 1};
 }
 
-std::vector<Estimate::LiveTensor> LiveRanges::largest_at(int tick, size_t most) const {
+std::vector<Estimate::LiveTensor> LiveRanges::largest_at(int tick, int stage, size_t most) const {
   std::vector<Estimate::LiveTensor> live;
   for (const Range& range : ranges_) {
-    if (range.first <= tick && tick <= range.last && range.bytes > 0)
+    if (range.is_on(stage) && range.first <= tick && tick <= range.last && range.bytes > 0)
       live.push_back({range.origin, range.bytes});
   }
   std::ranges::stable_sort(live, std::greater(), &Estimate::LiveTensor::bytes);

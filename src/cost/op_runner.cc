@@ -161,7 +161,9 @@ LiveRanges::Buffer OpRunner::buffer_for(Value output, double bytes, const Frame&
 }
 
 double OpRunner::shard_bytes_of(int64_t variable) const {
-  return static_cast<double>(bytes_on_device(local_.variables[variable], cost_.mesh(), 0));
+  const ShardedVariable& sharded = local_.variables[variable];
+  const int first = cost_.mesh().neighbour(0, sharded.devices.axes, sharded.devices.place);
+  return static_cast<double>(bytes_on_device(sharded, cost_.mesh(), first));
 }
 
 LiveRanges::Buffer OpRunner::buffer_of_variable(int64_t variable) {

@@ -7,6 +7,7 @@
 #include "backend/tensorflow/output_size.h"
 #include "cost/collective_choice.h"
 #include "cost/memory_limit.h"
+#include "cost/model_work.h"
 #include "driver/guard.h"
 #include "driver/planning.h"
 #include "graphshard/shard.h"
@@ -153,7 +154,7 @@ class ShardPipeline {
     make_local_program();
     if (options_.collectives == "auto") choose_collectives();
     check_output_size(local_, target_);
-    if (wants_estimates(options_)) passes_.time("estimate", [&] { estimate_signatures(); });
+    if (has_estimates()) passes_.time("estimate", [&] { estimate_signatures(); });
     if (!options_.dry_run) emit_and_write();
     summarize();
     summary_.chosen = planner_.chosen_lines();
@@ -165,6 +166,9 @@ class ShardPipeline {
   }
 
  private:
+  // The summary gives the cost of micro-batches, stages and recomputation.
+  bool has_estimates() const { return wants_estimates(options_) || !step_.is_plain(); }
+
   std::optional<ModelFormat> output_format() const {
     return options_.dry_run ? std::nullopt : std::optional(format_of(destination_));
   }
@@ -265,11 +269,10 @@ class ShardPipeline {
     });
     passes_.convert("partition", *model_.module, [&]() -> Module& {
       if (passes_.dumps()) remove_annotations(program_);
-      local_ = partition(
-          *sharded_, target_,
-          {.states_costs = wants_estimates(options_) || passes_.dumps() || !step_.is_plain(),
-           .step = step_,
-           .hardware = hardware_});
+      local_ = partition(*sharded_, target_,
+                         {.states_costs = has_estimates() || passes_.dumps(),
+                          .step = step_,
+                          .hardware = hardware_});
       if (passes_.dumps()) annotate(local_, target_);
       return *local_.module;
     });
@@ -329,20 +332,29 @@ class ShardPipeline {
                                          target_, options_.cluster_file);
   }
 
+  void summarize_signature(int entry) {
+    const std::string& key = entries_[entry].key;
+    const auto number = static_cast<int>(summary_.signatures.size());
+    summary_.signatures.push_back(key);
+    if (options_.dry_run || !step_.is_plain()) {
+      summarize_collectives(key, estimates_[number], target_.mesh, summary_);
+    } else {
+      summarize_collectives(key, collectives_[entry], target_.mesh, summary_);
+    }
+    if (!has_estimates()) return;
+    summarize_estimate(key, estimates_[number],
+                       seconds_at_peak(*facts_, *program_.entries[entry].function, hardware_),
+                       hardware_, summary_);
+    // A dry run's program has only the signatures.
+    summarize_barriers(key, local_, options_.dry_run ? number : entry, estimates_[number],
+                       summary_);
+  }
+
   void summarize() {
     summarize_program(local_, target_, summary_);
     for (size_t e = 0; e < entries_.size(); ++e) {
       if (!entries_[e].is_signature) continue;
-      if (wants_estimates(options_)) {
-        summarize_estimate(entries_[e].key, estimates_[summary_.signatures.size()], hardware_,
-                           summary_);
-      }
-      summarize_collectives(entries_[e].key,
-                            options_.dry_run
-                                ? collectives_in(estimates_[summary_.signatures.size()])
-                                : collectives_[e],
-                            target_.mesh, summary_);
-      summary_.signatures.push_back(entries_[e].key);
+      summarize_signature(static_cast<int>(e));
       for (const EntryPoint::Input& input : entries_[e].inputs) {
         if (input.key.empty() || input.feed.shape.dims) continue;
         summary_.notes.push_back(fmt::format(
@@ -350,6 +362,7 @@ class ShardPipeline {
             input.key));
       }
     }
+    summarize_comparison(planner_.compared(), hardware_, summary_);
     for (std::string& note : user_layouts_.in_graph().notes())
       summary_.notes.push_back(std::move(note));
   }

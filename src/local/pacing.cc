@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "local/devices.h"
 #include "local/host_steps.h"
 #include "local/host_work.h"
 
@@ -85,8 +86,9 @@ void split_collective_steps(LocalProgram& program) {
 std::vector<Flight> plan_flights(Function& region, const std::vector<Step>& steps) {
   const std::vector<size_t> firsts = first_uses(region, steps);
   std::vector<Flight> flights(steps.size());
-  // The next two steps of each kind. A sum that a layer waits for does not hurry a bucket.
-  std::map<std::pair<FusionKey, bool>, std::pair<size_t, size_t>> followers;
+  // The next two steps of each kind and stage. A sum that a layer waits for does not hurry a
+  // bucket.
+  std::map<std::tuple<FusionKey, bool, int>, std::pair<size_t, size_t>> followers;
   for (size_t s = steps.size(); s-- > 0;) {
     if (steps[s].kind != Step::Kind::kCollective) continue;
     size_t needed = steps.size();
@@ -97,7 +99,9 @@ std::vector<Flight> plan_flights(Function& region, const std::vector<Step>& step
     }
     const Node& first = *steps[s].nodes[0];
     auto& [next, after_next] =
-        followers.try_emplace({fusion_key(first), is_bucket}, steps.size(), steps.size())
+        followers
+            .try_emplace({fusion_key(first), is_bucket, devices_of(first).place}, steps.size(),
+                         steps.size())
             .first->second;
     flights[s] = {std::min(needed, next),
                   std::min(needed, first.is(kAllReduceOp) ? after_next : next)};

@@ -3,6 +3,7 @@
 #include "report/json.h"
 #include "report/plan_report.h"
 #include "report/summary.h"
+#include "report/summary_json.h"
 
 namespace graphshard {
 namespace {
@@ -19,6 +20,8 @@ Json object(std::initializer_list<std::pair<const char*, Json>> members) {
 }
 
 Json rounded_bytes(double bytes) { return std::llround(std::min(bytes, 1e18)); }
+
+Json number_or_null(int number) { return number < 0 ? Json() : Json(number); }
 
 std::string_view source_name(LayoutSource::Kind kind) {
   using Kind = LayoutSource::Kind;
@@ -65,6 +68,7 @@ class ReportWriter {
     all["devices"] = array_of(summary.devices, [](const ShardSummary::Device& device) {
       return object({{"name", device.name}, {"variable_bytes", device.variable_bytes}});
     });
+    all.update(step_json(summary));
     all["signatures"] = array_of(report_.signatures, [&](const auto& s) { return signature(s); });
     all["whole_ops"] = replicated_ops();
     int row = 0;  // The variables are the first tensors.
@@ -72,6 +76,7 @@ class ReportWriter {
       return object({{"name", variable.name},
                      {"bytes", variable.bytes},
                      {"first_device_only", variable.is_on_first_device_only},
+                     {"stage", number_or_null(variable.stage)},
                      {"tensor", row++}});
     });
     all["tensors"] = array_of(report_.tensors.rows, [&](const auto& one) { return tensor(one); });
@@ -102,15 +107,41 @@ class ReportWriter {
     });
     std::vector<Estimate::Collective> collectives = estimate.collectives;
     std::ranges::stable_sort(collectives, std::greater(), &Estimate::Collective::seconds);
+    const bool has_stages = estimate.stages.size() > 1;
     made["exchanges"] = array_of(collectives, [&](const Estimate::Collective& collective) {
       return object({{"kind", collective_kind(collective.op)},
                      {"axes", axis_names(collective.axes)},
                      {"bytes", rounded_bytes(collective.bytes)},
                      {"times", collective.times},
                      {"seconds", collective.seconds},
+                     {"stage", number_or_null(has_stages ? collective.stage : -1)},
                      {"nodes", array_of(collective.origins, scoped_name)}});
     });
+    add_step(signature, made);
     return made;
+  }
+
+  void add_step(const PlanReport::Signature& signature, Json& made) const {
+    const ShardSummary& summary = report_.summary;
+    const ShardSummary::Estimate& told = summary.estimates[&signature - report_.signatures.data()];
+    made["idle_seconds"] = told.idle_seconds;
+    made["recomputed_seconds"] = told.recomputed_seconds;
+    made["share_of_peak"] = told.share_of_peak;
+    made["stages"] = stages_json(told);
+    made["spans"] = array_of(signature.estimate->spans, [](const Estimate::Span& span) {
+      return object({{"stage", span.stage},
+                     {"kind", span.kind},
+                     {"start", span.start},
+                     {"end", span.end},
+                     {"micro_batch", number_or_null(span.micro_batch)},
+                     {"recomputed_seconds", span.recomputed_seconds}});
+    });
+    const auto is_own = [&](const auto& barrier) { return barrier.signature == signature.key; };
+    made["barriers"] = array_of(filtered(summary.barriers, is_own), barrier_json);
+    made["recomputed"] = array_of(signature.estimate->recomputed, [](const auto& each) {
+      return object(
+          {{"node", scoped_name(each.origin)}, {"op", each.op}, {"seconds", each.seconds}});
+    });
   }
 
   Json replicated_ops() const {

@@ -1,5 +1,6 @@
 #include "report/summary.h"
 
+#include "report/tensor_table.h"
 #include "support/text.h"
 
 namespace graphshard {
@@ -17,18 +18,45 @@ std::vector<int64_t> units_of(const Layout& layout) {
   return units;
 }
 
+double share_of(double part, double whole) { return whole > 0 ? part / whole : 0; }
+
+std::vector<ShardSummary::Estimate::Recomputed> recomputed_by_op(const Estimate& estimate) {
+  using Recomputed = ShardSummary::Estimate::Recomputed;
+  std::map<std::string_view, Recomputed> by_op;
+  for (const Estimate::RecomputedOp& each : estimate.recomputed) {
+    Recomputed& total = by_op[each.op];
+    total = {std::string(each.op), total.count + 1, total.seconds + each.seconds};
+  }
+  std::vector<Recomputed> all = mapped(by_op, [](const auto& entry) { return entry.second; });
+  std::ranges::stable_sort(all, std::greater(), &Recomputed::seconds);
+  return all;
+}
+
+void summarize_step(const StepPlan& step, const Mesh& mesh, ShardSummary& summary) {
+  summary.micro_batches = step.micro_batches;
+  summary.recomputes = step.kept_share.has_value();
+  if (!step.has_stages()) return;
+  summary.pipeline = mesh.axes()[step.stage_axis].name;
+  summary.interleaving = step.interleaving;
+  summary.stages.resize(step.num_stages(mesh));
+  for (int device = 0; device < mesh.num_devices(); ++device)
+    summary.stages[mesh.coordinate(device, step.stage_axis)].devices.push_back(device);
+}
+
 }  // namespace
 
 std::string_view collective_kind(std::string_view op) {
   if (op == kAllReduceOp) return "all-reduce";
   if (op == kAllGatherOp) return "all-gather";
   if (op == kReduceScatterOp) return "reduce-scatter";
+  if (op == kSendRecvOp) return "send";
   return op == kAllToAllOp ? "all-to-all" : "permute";
 }
 
 void summarize_program(const LocalProgram& program, const Target& target, ShardSummary& summary) {
   const Mesh& mesh = target.mesh;
   summary.mesh = mesh.to_string();
+  summarize_step(program.step, mesh, summary);
   const std::vector<int64_t> held = variable_bytes_by_device(program, mesh);
   for (size_t device = 0; device < held.size(); ++device)
     summary.devices.push_back({target.devices[device], held[device]});
@@ -36,7 +64,8 @@ void summarize_program(const LocalProgram& program, const Target& target, ShardS
     const int64_t bytes = whole_bytes(variable);
     summary.variable_bytes += bytes;
     summary.variables.push_back({variable.name, variable.shape.to_string(), layout.to_string(mesh),
-                                 bytes, units_of(layout), variable.is_opaque});
+                                 bytes, units_of(layout), variable.is_opaque,
+                                 devices.axes.empty() ? -1 : devices.place});
   }
   for (const ReplicatedOp& op : program.replicated_ops) {
     summary.whole_ops.push_back({std::string(op.origin.node), std::string(op.op), op.reason,
@@ -46,31 +75,81 @@ void summarize_program(const LocalProgram& program, const Target& target, ShardS
                            &ShardSummary::WholeOp::gathered_bytes);
 }
 
-std::vector<EmittedCollective> collectives_in(const Estimate& estimate) {
-  return mapped(estimate.collectives, [](const Estimate::Collective& each) {
-    return EmittedCollective{each.op, each.axes, each.bytes, each.origins};
-  });
-}
-
 void summarize_collectives(const std::string& signature,
                            const std::vector<EmittedCollective>& collectives, const Mesh& mesh,
                            ShardSummary& summary) {
-  std::map<std::pair<std::string_view, uint32_t>, ShardSummary::Exchanges> groups;
-  for (const EmittedCollective& collective : collectives) {
-    ShardSummary::Exchanges& group = groups[{collective.op, collective.axes.key()}];
-    if (group.count++ == 0) {
-      group.signature = signature;
-      group.kind = collective_kind(collective.op);
-      for (const int64_t axis : collective.axes.to_vector())
-        group.axes.push_back(mesh.axes()[axis].name);
+  Estimate emitted;
+  emitted.stages.resize(1);
+  for (const EmittedCollective& each : collectives)
+    emitted.collectives.push_back({each.op, each.axes, each.bytes, 1, 0, {}});
+  summarize_collectives(signature, emitted, mesh, summary);
+}
+
+void summarize_collectives(const std::string& signature, const Estimate& estimate, const Mesh& mesh,
+                           ShardSummary& summary) {
+  struct Total {
+    double bytes = 0;
+    double count = 0;
+    auto operator<=>(const Total&) const = default;
+  };
+  struct Group {
+    AxisList axes;
+    std::vector<Total> by_stage;
+  };
+  std::map<std::pair<std::string_view, uint32_t>, Group> groups;
+  for (const Estimate::Collective& each : estimate.collectives) {
+    Group& group = groups[{each.op, each.axes.key()}];
+    group.axes = each.axes;
+    group.by_stage.resize(estimate.stages.size());
+    for (int stage = 0; stage < std::ssize(group.by_stage); ++stage) {
+      if (each.stage != stage && each.stage != kAllStages) continue;
+      group.by_stage[stage].bytes += each.bytes * each.micro_batches;
+      group.by_stage[stage].count += each.micro_batches;
     }
-    group.bytes = capped_bytes(static_cast<double>(group.bytes) + collective.bytes);
   }
-  for (auto& [key, group] : groups) summary.exchanges.push_back(std::move(group));
+  for (const auto& [key, group] : groups) {
+    const auto [bytes, count] = std::ranges::max(group.by_stage);
+    summary.exchanges.push_back(
+        {signature, std::string(collective_kind(key.first)),
+         mapped(group.axes.to_vector(), [&](int64_t axis) { return mesh.axes()[axis].name; }),
+         static_cast<int64_t>(count), capped_bytes(bytes)});
+  }
+}
+
+void summarize_barriers(const std::string& signature, const LocalProgram& program, int entry,
+                        const Estimate& estimate, ShardSummary& summary) {
+  for (const Barrier& barrier : program.barriers) {
+    if (barrier.entry != entry) continue;
+    summary.barriers.push_back({signature, scoped_name(barrier.origin), std::string(barrier.op),
+                                capped_bytes(barrier.kept_bytes),
+                                share_of(barrier.repeated_operations, estimate.operations)});
+  }
+}
+
+void summarize_comparison(const std::vector<ComparedPlan>& plans, const Hardware& hardware,
+                          ShardSummary& summary) {
+  if (plans.empty()) return;
+  ShardSummary::ComparedPlan own{.name = "this plan", .mesh = summary.mesh, .flags = ""};
+  const auto devices = static_cast<double>(summary.devices.size());
+  double seconds_at_peak = 0;
+  for (const ShardSummary::Estimate& each : summary.estimates) {
+    own.seconds += each.seconds;
+    own.peak_bytes = std::max(own.peak_bytes, each.peak_bytes);
+    seconds_at_peak += each.share_of_peak * each.seconds * devices;
+  }
+  own.share_of_peak = share_of(seconds_at_peak, own.seconds * devices);
+  own.fits = hardware.memory == 0 || static_cast<double>(own.peak_bytes) <= hardware.memory;
+  summary.compared = {own};
+  for (const ComparedPlan& plan : plans) {
+    const double device_seconds = plan.seconds * Mesh::parse(plan.mesh).num_devices();
+    summary.compared.push_back({plan.name, plan.mesh, plan.flags, plan.seconds,
+                                capped_bytes(plan.bytes), share_of(seconds_at_peak, device_seconds),
+                                plan.fits});
+  }
 }
 
 void summarize_estimate(const std::string& signature, const Estimate& estimate,
-                        const Hardware& hardware, ShardSummary& summary) {
+                        double seconds_at_peak, const Hardware& hardware, ShardSummary& summary) {
   int64_t most = 0;
   for (size_t device = 0; device < summary.devices.size(); ++device) {
     const int64_t bytes = capped_bytes(estimate.peak_bytes[device]);
@@ -78,8 +157,20 @@ void summarize_estimate(const std::string& signature, const Estimate& estimate,
     most = std::max(most, bytes);
   }
   summary.hardware = hardware.name;
-  summary.estimates.push_back(
-      {signature, estimate.compute_seconds, estimate.collective_seconds, most, estimate.seconds()});
+  const double device_seconds = estimate.seconds() * static_cast<double>(summary.devices.size());
+  summary.estimates.push_back({.signature = signature,
+                               .compute_seconds = estimate.compute_seconds,
+                               .exchange_seconds = estimate.collective_seconds,
+                               .peak_bytes = most,
+                               .seconds = estimate.seconds(),
+                               .idle_seconds = estimate.idle_seconds,
+                               .recomputed_seconds = estimate.recomputed_seconds,
+                               .share_of_peak = share_of(seconds_at_peak, device_seconds),
+                               .recomputed = recomputed_by_op(estimate)});
+  for (size_t s = 0; s < summary.stages.size(); ++s) {
+    summary.estimates.back().stages.push_back(
+        {estimate.stages[s].busy_seconds(), capped_bytes(estimate.stages[s].peak_bytes)});
+  }
   if (hardware.memory > 0 && static_cast<double>(most) > hardware.memory) {
     summary.notes.push_back(fmt::format("'{}' is expected to need {} on a device, and {} has {}",
                                         signature, format_bytes(static_cast<double>(most)),

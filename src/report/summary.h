@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "cost/compared_plan.h"
 #include "cost/estimate.h"
 #include "graphshard/shard.h"
 #include "model/model.h"
@@ -10,18 +11,27 @@ namespace graphshard {
 // "all-reduce", for `_AllReduce`.
 std::string_view collective_kind(std::string_view op);
 
-// Fills in what the summary says of devices, variables and replicated ops.
+// Fills in what the summary says of devices, variables, stages and replicated ops.
 void summarize_program(const LocalProgram& program, const Target& target, ShardSummary& summary);
-
-// The collectives that would be emitted, for a dry run.
-std::vector<EmittedCollective> collectives_in(const Estimate& estimate);
 
 void summarize_collectives(const std::string& signature,
                            const std::vector<EmittedCollective>& collectives, const Mesh& mesh,
                            ShardSummary& summary);
 
+// The same without a back end. It knows of micro-batches and stages.
+void summarize_collectives(const std::string& signature, const Estimate& estimate, const Mesh& mesh,
+                           ShardSummary& summary);
+
+// `seconds_at_peak` is that of cost/model_work.h.
 void summarize_estimate(const std::string& signature, const Estimate& estimate,
-                        const Hardware& hardware, ShardSummary& summary);
+                        double seconds_at_peak, const Hardware& hardware, ShardSummary& summary);
+
+void summarize_barriers(const std::string& signature, const LocalProgram& program, int entry,
+                        const Estimate& estimate, ShardSummary& summary);
+
+// After the estimates of all signatures.
+void summarize_comparison(const std::vector<ComparedPlan>& plans, const Hardware& hardware,
+                          ShardSummary& summary);
 
 // The lines of Python that load `model` from `path`.
 std::string loading_code(const Model& model, const std::string& path, ModelFormat format,

@@ -1,5 +1,4 @@
-#include "graphshard/shard.h"
-#include "report/json.h"
+#include "report/summary_json.h"
 
 namespace graphshard {
 namespace {
@@ -8,6 +7,7 @@ Json variable_json(const ShardSummary::Variable& v) {
   Json json = {{"name", v.name}, {"shape", v.shape}, {"layout", v.layout}, {"bytes", v.bytes}};
   if (!v.units.empty()) json["units"] = v.units;
   if (v.is_on_first_device_only) json["first_device_only"] = true;
+  if (v.stage >= 0) json["stage"] = v.stage;
   return json;
 }
 
@@ -24,15 +24,60 @@ Json replicated_op_json(const ShardSummary::WholeOp& w) {
       {"node", w.node}, {"op", w.op}, {"reason", w.reason}, {"gathered_bytes", w.gathered_bytes}};
 }
 
+Json recomputed_json(const ShardSummary::Estimate::Recomputed& r) {
+  return {{"op", r.op}, {"count", r.count}, {"seconds", r.seconds}};
+}
+
+Json compared_json(const ShardSummary::ComparedPlan& p) {
+  return {{"name", p.name},
+          {"mesh", p.mesh},
+          {"flags", p.flags},
+          {"seconds", p.seconds},
+          {"peak_bytes", p.peak_bytes},
+          {"share_of_peak", p.share_of_peak},
+          {"fits", p.fits}};
+}
+
 Json estimate_json(const ShardSummary::Estimate& e) {
   return {{"signature", e.signature},
           {"seconds", e.seconds},
           {"compute_seconds", e.compute_seconds},
           {"exchange_seconds", e.exchange_seconds},
-          {"peak_bytes", e.peak_bytes}};
+          {"peak_bytes", e.peak_bytes},
+          {"idle_seconds", e.idle_seconds},
+          {"recomputed_seconds", e.recomputed_seconds},
+          {"share_of_peak", e.share_of_peak},
+          {"stages", stages_json(e)},
+          {"recomputed", array_of(e.recomputed, recomputed_json)}};
 }
 
 }  // namespace
+
+Json stages_json(const ShardSummary::Estimate& estimate) {
+  return array_of(estimate.stages, [](const ShardSummary::Estimate::Stage& stage) -> Json {
+    return {{"busy_seconds", stage.busy_seconds}, {"peak_bytes", stage.peak_bytes}};
+  });
+}
+
+Json barrier_json(const ShardSummary::Barrier& barrier) {
+  return {{"signature", barrier.signature},
+          {"node", barrier.node},
+          {"op", barrier.op},
+          {"kept_bytes", barrier.kept_bytes},
+          {"repeated_share", barrier.repeated_share}};
+}
+
+Json step_json(const ShardSummary& summary) {
+  const auto stage_json = [](const ShardSummary::Stage& stage) -> Json {
+    return {{"devices", stage.devices}};
+  };
+  return {{"micro_batches", summary.micro_batches},
+          {"recomputes", summary.recomputes},
+          {"pipeline", summary.pipeline.empty() ? Json() : Json(summary.pipeline)},
+          {"interleaving", summary.interleaving},
+          {"stages", array_of(summary.stages, stage_json)},
+          {"compared", array_of(summary.compared, compared_json)}};
+}
 
 std::string ShardSummary::to_json() const {
   const auto device_json = [&](const Device& device) {
@@ -54,7 +99,9 @@ std::string ShardSummary::to_json() const {
       {"chosen", chosen},
       {"saved_layouts", saved_layouts},
       {"loading_code", loading_code},
+      {"barriers", array_of(barriers, barrier_json)},
   };
+  summary.update(step_json(*this));
   if (!estimates.empty()) {
     summary["hardware"] = hardware;
     summary["estimates"] = array_of(estimates, estimate_json);

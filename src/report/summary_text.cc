@@ -1,5 +1,6 @@
 
 #include "graphshard/shard.h"
+#include "report/step_text.h"
 #include "support/text.h"
 
 namespace graphshard {
@@ -53,23 +54,6 @@ std::string collectives_text(const ShardSummary& summary) {
   return text;
 }
 
-std::string seconds_text(double seconds) {
-  if (seconds >= 100) return fmt::format("{:.0f} s", seconds);
-  return seconds >= 0.9995 ? fmt::format("{:.3g} s", seconds)
-                           : fmt::format("{:.3g} ms", seconds * 1e3);
-}
-
-std::string estimates_text(const ShardSummary& summary) {
-  if (summary.estimates.empty()) return "";
-  std::string text = text_line("Estimates for {}:", summary.hardware);
-  for (const ShardSummary::Estimate& e : summary.estimates) {
-    text += text_line("  '{}': {} ({} of compute, {} of collectives), at most {} on a device",
-                      e.signature, seconds_text(e.seconds), seconds_text(e.compute_seconds),
-                      seconds_text(e.exchange_seconds), bytes_text(e.peak_bytes));
-  }
-  return text;
-}
-
 std::string chosen_text(const ShardSummary& summary) {
   constexpr size_t kMostShown = 20;
   std::string text = summary.chosen.empty() ? "" : "The search chose:\n";
@@ -100,7 +84,7 @@ std::string ShardSummary::to_text() const {
   std::string text =
       text_line("{} for {} device{} ({})", output.empty() ? "Dry run: a plan" : "Wrote " + output,
                 devices.size(), devices.size() == 1 ? "" : "s", mesh);
-  text += chosen_text(*this) + variables_text(*this) + collectives_text(*this) +
+  text += chosen_text(*this) + variables_text(*this) + step_text(*this) + collectives_text(*this) +
           replicated_ops_text(*this) + estimates_text(*this);
   for (const std::string& note : notes) text += text_line("Note: {}", note);
   if (!saved_layouts.empty()) text += text_line("Layouts: {}", saved_layouts);

@@ -17,6 +17,7 @@ class Tabulator {
       : facts_(facts),
         layouts_(layouts),
         sharded_(sharded),
+        in_space_(~layouts.mesh().time_axis().mask()),
         row_of_value_(facts.num_values(), kNone),
         row_of_slot_(layouts.num_slots(), kNone) {}
 
@@ -67,11 +68,11 @@ class Tabulator {
                          value.type(),
                          held.static_shape(),
                          entry,
-                         {known.is_handle() ? layouts_.of(value) : *made[0].layout}};
+                         {on_devices(known.is_handle() ? layouts_.of(value) : *made[0].layout)}};
     // Every input arrives replicated, so that layout does not count as a reshard.
     const bool is_input = value.node->has_attr(kFedShapeAttr);
     for (const ValueForm& form : made) {
-      const Layout& layout = *form.layout;
+      const Layout layout = on_devices(*form.layout);
       if (known.is_handle() || (is_input && layout.is_replicated())) continue;
       if (!is_one_of(layout, row.layouts)) row.layouts.push_back(layout);
     }
@@ -79,6 +80,19 @@ class Tabulator {
       row.inputs = rows_of(value.node->inputs());
     table_.rows.push_back(std::move(row));
     values_.push_back(value);
+  }
+
+  // Micro-batches are no axis of the mesh that a report shows.
+  Layout on_devices(const Layout& layout) const {
+    if (((layout.split_axes() | layout.partial_axes()) & ~in_space_) == 0) return layout;
+    Layout shown;
+    for (const auto& [dimension, split] : layout.cuts()) {
+      if (const AxisList axes = split.axes.among(in_space_); !axes.empty())
+        shown.set(dimension, {axes, split.unit});
+    }
+    if (const uint32_t partial = layout.partial_axes() & in_space_; partial != 0)
+      shown.set_partial(partial, layout.reduction());
+    return shown;
   }
 
   int& row_of(Value value) { return row_of_value_[facts_.number(value)]; }
@@ -106,7 +120,7 @@ class Tabulator {
     if (cause.axes == 0) wishes_[{cause.slot, kNone}] = add_cause({row, kNone, cause.source});
     const bool is_given = cause.source.kind != LayoutSource::Kind::kNeighbour;
     const Node* via = cause.node == values_[row].node ? nullptr : cause.node;
-    const AxisList axes = AxisList::of_mask(cause.axes);
+    const AxisList axes = AxisList::of_mask(cause.axes & in_space_);
     for (int i = 0; i < axes.size(); ++i) {
       const int next = is_given ? kNone : wish_of(cause.neighbour, axes[i]);
       wishes_[{cause.slot, axes[i]}] = add_cause({row, axes[i], cause.source, next, via});
@@ -151,6 +165,7 @@ class Tabulator {
   const ProgramFacts& facts_;
   const Layouts& layouts_;
   const ShardedProgram& sharded_;
+  uint32_t in_space_;  // A mask of all axes but that of time.
   TensorTable table_;
   std::vector<Value> values_;  // By row; null for a variable.
   std::vector<int> row_of_value_;

@@ -10,6 +10,7 @@
 #include "support/encoding.h"
 #include "support/error.h"
 #include "support/text.h"
+#include "target/peak.h"
 
 namespace graphshard {
 namespace {
@@ -211,6 +212,15 @@ double Hardware::seconds(const OpWork& work) const {
       work.cpu_operations / flops + work.cpu_scratch_bytes / memory_bandwidth;
   return op_overhead + work.bytes / memory_bandwidth + (is_cpu ? cpu_seconds : 0) +
          work.operations / (work.is_half ? half_flops : flops);
+}
+
+double peak_flops(const Hardware& hardware, bool is_half) {
+  const auto rate = is_half ? &Hardware::half_flops : &Hardware::flops;
+  for (const GpuSheet& sheet : kGpuSheets) {
+    if (!hardware.is_cpu && gpu_profile(sheet).*rate == hardware.*rate)
+      return (is_half ? sheet.half_teraflops : sheet.teraflops) * kTera;
+  }
+  return hardware.*rate;
 }
 
 Hardware load_hardware(std::string_view name_or_file, bool has_gpus) {

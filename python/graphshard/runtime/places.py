@@ -53,6 +53,7 @@ def bound(size: int, unit: int, shard: int, count: int) -> int:
 class Places:
     def __init__(self, plan: Summary, graph: Any) -> None:
         self._variables = {variable["name"]: variable for variable in plan.variables}
+        self._stage_axis = plan.pipeline
         self._devices = [device["name"] for device in plan.devices]
         axes = (axis.split("=") for axis in plan.mesh.split(","))
         self._sizes = {name: int(size) for name, size in axes}
@@ -70,6 +71,9 @@ class Places:
         copies: dict[tuple[tuple[int, int], ...], list[tuple[str, str]]] = {}
         is_single = planned.get("first_device_only")
         for number, device in enumerate(self._devices[:1] if is_single else self._devices):
+            stage = self._coordinates[number].get(self._stage_axis)
+            if not is_single and planned.get("stage", stage) != stage:
+                continue
             ending = f"/of_device_{number}"
             if (on_host := self._nodes.get((name + ending).encode())) is not None:
                 copy = on_host.device, ending

@@ -88,6 +88,12 @@ const splittingAxes = report.mesh.filter((axis) => axis.size > 1).map((axis) => 
 const meshColumns = numShards(splittingAxes.slice(-1));
 const meshRows = numDevices / meshColumns;
 
+// Null without stages.
+function stageOf(device) {
+  const axis = axisByName.get(report.pipeline);
+  return axis ? Math.floor(device / axis.stride) % axis.size : null;
+}
+
 // A column of the mesh has one hue, and a row one lightness.
 function deviceColour(device) {
   const column = device % meshColumns;

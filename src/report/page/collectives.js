@@ -6,7 +6,11 @@ const COLLECTIVE_MEANINGS = new Map([
   ["reduce-scatter", "Devices add up their partial results, and each keeps a shard of the total."],
   ["all-to-all", "Devices trade parts of their shards, so that another dimension is split."],
   ["permute", "Each device passes data to one other, such as the border of its shard."],
+  ["send", "Each device gets a tensor from its counterpart in another stage."],
 ]);
+
+const collectivesOn = (stage) =>
+  signature().exchanges.filter((each) => each.stage === null || each.stage === stage);
 
 const kindText = ({ kind, axes }) => `${kind} along ${axesText(axes)}`;
 const secondsOf = (collectives) => sum(collectives, (each) => each.seconds);
@@ -14,9 +18,10 @@ const trafficOf = (collectives) => sum(collectives, (each) => each.bytes * each.
 const runsOf = (collectives) => sum(collectives, (each) => each.times);
 
 function costCells(collectives) {
+  const whole = secondsOf(collectivesOn(stageOf(state.device)));
   return [
     span("number", bytesText(trafficOf(collectives))),
-    bar(signature().exchange_seconds, ["collective", secondsOf(collectives)]),
+    bar(whole, ["collective", secondsOf(collectives)]),
     span("number", secondsText(secondsOf(collectives))),
   ];
 }
@@ -50,7 +55,9 @@ function collectiveRow(collectives) {
 }
 
 function showCollectives() {
-  const collectives = signature().exchanges;
+  const stage = stageOf(state.device);
+  const collectives = collectivesOn(stage);
+  fill(byId("collective-stage"), stage !== null && `On stage ${stage}, that of the chosen device.`);
   const byCost = (keyOf) => groupBy(collectives, keyOf).sort((a, b) => secondsOf(b) - secondsOf(a));
   const alike = (each) =>
     JSON.stringify([kindText(each), each.bytes, withoutNumbers(each.nodes[0] ?? "")]);

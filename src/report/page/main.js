@@ -3,10 +3,10 @@
 function showSignature() {
   indexNodes();
   showOverview();
+  showStep();
   selectDevice(fullestDevice());
   showDevicePeaks();
   showTensorsAtPeak();
-  showCollectives();
   showReplicatedOps();
   showTensors();
 }
@@ -23,7 +23,7 @@ function wireControls() {
   // Not links: in a notebook's frame, one to "#memory" would load the notebook.
   fill(
     byId("nav"),
-    [...document.querySelectorAll("section")].map((section) =>
+    [...document.querySelectorAll("section:not([hidden])")].map((section) =>
       html(
         "button",
         { onclick: () => goTo(section.id) },
@@ -50,12 +50,15 @@ function wireControls() {
   byId("tensor-filter").addEventListener("change", showTensors);
   document.addEventListener("keydown", onKey);
   window.addEventListener("resize", showTimeline);
+  window.addEventListener("resize", showStageTimeline);
 }
 
 // It opens on the signature that takes longest: the training step, if there is one.
 state.signature = indexOfMost(report.signatures.map(callSeconds));
 document.title = `${report.model}: graphshard plan`;
+dropEmptySections();
 wireControls();
+showCompared();
 showMesh();
 showVariables();
 showSignature();

@@ -48,7 +48,9 @@ function timelineAxes({ top, end, left, right, x, y }) {
 
 function showTimeline() {
   const { timeline } = signature();
-  const held = report.devices[state.device].variable_bytes;
+  // Only the fullest stage is followed through time.
+  const isFollowed = stageOf(state.device) === stageOf(fullestDevice());
+  const held = report.devices[isFollowed ? state.device : fullestDevice()].variable_bytes;
   const scales = timelineScales(held);
   const { width, left, right, limit, x, y } = scales;
   const outline = timeline
@@ -91,6 +93,11 @@ function showTimeline() {
   );
   fill(
     byId("timeline"),
+    !isFollowed &&
+      quiet(
+        `It holds at most ${bytesText(signature().peak_bytes[state.device])}. `,
+        `The chart shows the fullest stage, ${stageOf(fullestDevice())}.`,
+      ),
     chart,
     readout,
     span(

@@ -47,12 +47,14 @@ function headline() {
   if (numDevices === 1) return "One device runs the whole model";
   const splits = [...splitsOfInputs(), splitOfVariables()].filter(Boolean);
   const devices = counted(numDevices, "device");
+  const stages = report.pipeline ? ` in ${report.stages.length} stages` : "";
+  if (splits.length === 0 && stages) return `The layers run on ${devices}${stages}`;
   if (splits.length === 0) return `No input or variable is split among the ${devices}`;
   const clauses = splits.map(
     ([what, verb, ways, varies], i) =>
       `${what} ${i === 0 ? `${verb} split ` : ""}${varies ? "up to " : ""}${numberText(ways)} ways`,
   );
-  return `On ${devices}, ${new Intl.ListFormat("en").format(clauses)}`;
+  return `On ${devices}${stages}, ${new Intl.ListFormat("en").format(clauses)}`;
 }
 
 function figure(section, title, value, ...details) {
@@ -62,13 +64,14 @@ function figure(section, title, value, ...details) {
 
 function timeFigure() {
   const work = signature().compute_seconds;
-  const waiting = Math.max(callSeconds() - work, 0);
+  const waiting = Math.max(callSeconds() - work - signature().idle_seconds, 0);
   return figure(
     "collectives",
     "Time for a call",
     secondsText(callSeconds()),
     bar(callSeconds(), ["work", work], ["collective", waiting]),
     small(span("key collective", `${percentText(waiting, callSeconds())} of it waiting for collectives`)),
+    report.pipeline && small(`${percentText(signature().idle_seconds, callSeconds())} waiting for other stages`),
   );
 }
 
@@ -108,7 +111,8 @@ function variablesFigure() {
 }
 
 function trafficFigure() {
-  const collectives = signature().exchanges;
+  const byStage = range(report.stages.length || 1).map(collectivesOn);
+  const collectives = byStage[indexOfMost(byStage.map(trafficOf))];
   return figure(
     "collectives",
     "Sent by a device",
@@ -245,4 +249,5 @@ function selectDevice(device) {
     span("quiet", ` stands at ${place.join(", ")}`),
   );
   showTimeline();
+  showCollectives();
 }

@@ -120,20 +120,26 @@ function tilePicture(tensor, copies) {
 
 function copiesOf(index) {
   if (report.variables[index]?.first_device_only) return [0];
+  const stage = report.variables[index]?.stage ?? null;
   const used = splitAxes(layoutOf(report.tensors[index]));
+  if (stage !== null) used.push(report.pipeline);
+  const first = stage === null ? 0 : deviceOffset([report.pipeline], stage);
   const others = splittingAxes.filter((name) => !used.includes(name));
-  return range(numShards(others)).map((place) => deviceOffset(others, place));
+  return range(numShards(others)).map((place) => first + deviceOffset(others, place));
 }
 
 function shardsText(index) {
   const shards = numShards(splitAxes(layoutOf(report.tensors[index])));
-  if (shards > 1) return `in ${counted(shards, "shard")}`;
+  const stage = report.variables[index]?.stage ?? null;
+  if (shards > 1) return `in ${counted(shards, "shard")}${stage === null ? "" : ` on stage ${stage}`}`;
+  if (stage !== null) return `whole on stage ${stage}`;
+  if (report.pipeline && !report.variables[index]) return "whole on each device that has it";
   return copiesOf(index).length === 1 ? "only on the first device" : "replicated on every device";
 }
 
 function lookOf(variable) {
   const { shape, type, layout } = report.tensors[variable.tensor];
-  return JSON.stringify([shape, type, layout, variable.first_device_only]);
+  return JSON.stringify([shape, type, layout, variable.first_device_only, variable.stage]);
 }
 
 function variableCard(variables) {
