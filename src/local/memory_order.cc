@@ -3,195 +3,15 @@
 #include <numeric>
 
 #include "analysis/compiled.h"
-#include "analysis/result_sets.h"
-#include "local/devices.h"
-#include "local/host_work.h"
+#include "local/idle_work.h"
 #include "local/pacing.h"
+#include "local/segment_graph.h"
+#include "local/shapes.h"
+#include "local/waves.h"
 #include "ops/traits.h"
 
 namespace graphshard {
 namespace {
-
-// Scalars and shapes are not worth an edge.
-constexpr double kTinyBytes = 256;
-
-bool reads_variable(const Node& node) { return node.is("ReadVariableOp"); }
-
-bool is_view(const Node& node) { return has_trait(node, kAliasesOperand) && node.num_inputs() > 0; }
-
-// The bytes of a region's values. A size that only the run knows counts as the largest operand's.
-class ValueSizes {
- public:
-  ValueSizes(const LocalProgram& program, Function& region)
-      : program_(program), guesses_(region.body().id_limit()) {
-    for (const Step& step : program.schedules.at(&region)) {
-      for (const Node* node : step.nodes)
-        guesses_[node->id()] = has_trait(*node, kReadsShape) ? 0 : largest_operand(*node);
-    }
-  }
-
-  double of(Value value) const {
-    if (value.type() == DataType::kResource || value.type() == DataType::kVariant) return 0;
-    return program_.bytes_of(value).value_or(guesses_[value.node->id()]);
-  }
-  double largest_operand(const Node& node) const {
-    double bytes = 0;
-    for (const Value input : node.inputs()) bytes = std::max(bytes, of(input));
-    return bytes;
-  }
-  double of_results(Node& node) const {
-    double bytes = 0;
-    for (int r = 0; r < node.num_outputs(); ++r) bytes += of(node.output(r));
-    return bytes;
-  }
-
-  // Whether the node takes or frees enough of a GPU's memory for its place in the order to matter.
-  bool is_kernel(Node& node) const {
-    if (is_view(node) || reads_variable(node) || has_trait(node, kReadsShape) ||
-        node.inputs().empty() || node.has_attr(kOnHostAttr))
-      return false;
-    return has_regions(node) || std::max(largest_operand(node), of_results(node)) > kTinyBytes;
-  }
-
- private:
-  const LocalProgram& program_;
-  std::vector<double> guesses_;  // By id.
-};
-
-// An optimizer scales its moments without the gradient, and a schedule would do so for all weights
-// before the gradients arrive. A node waits if its operands are variables, or are kept anyway.
-void delay_idle_work(Function& region, std::vector<Step>& steps, const ValueSizes& sizes) {
-  ResultNeeds needs(region);
-  std::vector<size_t> numbers(region.body().id_limit(), steps.size());
-  std::vector<bool> is_from_variables(numbers.size());
-  const auto is_at_hand = [&](Value input) {
-    return is_from_variables[input.node->id()] || sizes.of(input) <= kTinyBytes;
-  };
-  for (size_t s = 0; s < steps.size(); ++s) {
-    for (const Node* node : steps[s].nodes) {
-      numbers[node->id()] = s;
-      is_from_variables[node->id()] =
-          is_device_segment(steps[s]) && (reads_variable(*node) || !node->is_stateful()) &&
-          !has_regions(*node) && std::ranges::all_of(node->inputs(), is_at_hand);
-    }
-  }
-  const auto step_for = [&](const Node& node) {
-    const size_t own = numbers[node.id()];
-    size_t next = steps.size();
-    for (const Use use : node.uses()) next = std::min(next, numbers[use.user->id()]);
-    if (next == own || next == steps.size() || !is_device_segment(steps[next]) ||
-        devices_of(steps[next]) != devices_of(node) ||
-        needs.of(*steps[next].nodes[0]) != needs.of(node) || node.has_attr(kOnHostAttr) ||
-        (node.is_stateful() && !reads_variable(node)) || has_regions(node))
-      return own;
-    const auto is_kept = [&](Value input) {
-      return is_at_hand(input) || std::ranges::any_of(input.node->uses(), [&](Use use) {
-               return !use.is_control() && use.value() == input && numbers[use.user->id()] >= next;
-             });
-    };
-    return std::ranges::all_of(node.inputs(), is_kept) ? next : own;
-  };
-  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
-    if (!is_device_segment(*step)) continue;
-    for (auto node = step->nodes.rbegin(); node != step->nodes.rend(); ++node)
-      numbers[(*node)->id()] = step_for(**node);
-  }
-  std::vector<std::vector<Node*>> members(steps.size());
-  for (const Step& step : steps) {
-    for (Node* node : step.nodes) members[numbers[node->id()]].push_back(node);
-  }
-  for (size_t s = 0; s < steps.size(); ++s) steps[s].nodes = std::move(members[s]);
-  std::erase_if(steps, [](const Step& step) { return step.nodes.empty(); });
-}
-
-// A segment's nodes and the buffers that they make, by number. It knows nothing of what lies
-// outside, so equal segments get equal orders.
-struct SegmentGraph {
-  using Numbers = absl::InlinedVector<int, 2>;
-  struct Member {
-    bool is_kernel = false;
-    bool is_goal = false;  // Something outside needs it, or nothing does.
-    int depth = 0;
-    Numbers sources = {};  // The deepest first.
-    Numbers users = {};
-    Numbers reads = {};  // Buffers.
-    Numbers makes = {};
-  };
-  struct Buffer {
-    double bytes;
-    bool leaves = false;
-    Numbers readers = {};
-  };
-
-  SegmentGraph(const std::vector<Node*>& nodes, const ValueSizes& sizes) : members(nodes.size()) {
-    for (int n = 0; n < std::ssize(nodes); ++n) numbers_[nodes[n]] = n;
-    for (int n = 0; n < std::ssize(nodes); ++n) add(n, *nodes[n], sizes);
-    for (int n = 0; n < std::ssize(nodes); ++n) {
-      if (declared_effect(*nodes[n]) == Effect::kWritesVariables) follow_readers(n, *nodes[n]);
-      std::ranges::stable_sort(members[n].sources, std::greater(),
-                               [&](int source) { return members[source].depth; });
-    }
-  }
-
-  std::vector<Member> members;
-  std::vector<Buffer> buffers;
-
- private:
-  void link(int source, int user) {
-    members[user].sources.push_back(source);
-    members[source].users.push_back(user);
-  }
-
-  void add(int n, Node& node, const ValueSizes& sizes) {
-    Member& own = members[n];
-    own.is_kernel = sizes.is_kernel(node);
-    for_each_source(node, [&](const Node& from) {
-      const int source = value_or(numbers_, &from, -1);
-      if (source < 0) return;
-      link(source, n);
-      own.depth = std::max(own.depth, members[source].depth + 1);
-    });
-    for (const Value input : node.inputs()) {
-      const int buffer = value_or(buffer_numbers_, input, -1);
-      if (buffer < 0 || is_one_of(buffer, own.reads)) continue;
-      own.reads.push_back(buffer);
-      buffers[buffer].readers.push_back(n);
-    }
-    for (const Value output : node.outputs()) {
-      if (is_view(node)) {
-        buffer_numbers_[output] = value_or(buffer_numbers_, node.input(0), -1);
-        continue;
-      }
-      own.makes.push_back(buffer_numbers_[output] = static_cast<int>(buffers.size()));
-      const bool is_elsewhere = reads_variable(node) || node.has_attr(kOnHostAttr);
-      buffers.push_back({is_elsewhere ? 0 : sizes.of(output)});
-      if (reads_variable(node)) reads_by_handle_[node.input(0)].push_back(own.makes.back());
-    }
-    own.is_goal = node.uses().empty();
-    for (const Use use : node.uses()) {
-      if (numbers_.contains(use.user)) continue;
-      own.is_goal = true;
-      const int buffer = use.is_control() ? -1 : buffer_numbers_.at(use.value());
-      if (buffer >= 0) buffers[buffer].leaves = true;
-    }
-  }
-
-  // A write copies a variable whose old value is still to be read. Edges that lead to a greater
-  // depth close no cycle.
-  void follow_readers(int write, const Node& node) {
-    for (const Value handle : node.inputs()) {
-      for (const int buffer : value_or(reads_by_handle_, handle)) {
-        for (const int reader : buffers[buffer].readers) {
-          if (members[reader].depth < members[write].depth) link(reader, write);
-        }
-      }
-    }
-  }
-
-  absl::flat_hash_map<const Node*, int> numbers_;
-  absl::flat_hash_map<Value, int> buffer_numbers_;
-  absl::flat_hash_map<Value, Numbers> reads_by_handle_;
-};
 
 // Reaches some goals in turn, depth first, so that a tensor is made only when it is needed. In
 // between it runs each node that is ready and frees as much as it takes.
@@ -282,14 +102,23 @@ class Ordering {
   double peak_bytes_ = 0;
 };
 
+// The test spares most nodes the sort's allocation.
+void put_deepest_first(SegmentGraph::Numbers& sources, const SegmentGraph& graph) {
+  const auto depth = [&](int source) { return graph.members[source].depth; };
+  if (!std::ranges::is_sorted(sources, std::greater(), depth))
+    std::ranges::stable_sort(sources, std::greater(), depth);
+}
+
 // Going for the segment's results finishes one branch before the next begins. Going for each
 // product and sum too makes a layer's gradients while its activations are at hand, which is better
-// where one result needs them all, as a global norm does.
-void order_segment(std::vector<Node*>& nodes, const ValueSizes& sizes) {
-  const SegmentGraph graph(nodes, sizes);
+// where one result needs them all, as a global norm does. Returns the most bytes that are live.
+double order_segment(std::vector<Node*>& nodes, const ValueSizes& sizes) {
+  SegmentGraph graph(nodes, sizes);
+  graph.put_writes_after_readers(nodes);
   std::vector<int> results;
   std::vector<int> with_sums;
   for (int n = 0; n < std::ssize(nodes); ++n) {
+    put_deepest_first(graph.members[n].sources, graph);
     if (graph.members[n].is_goal) results.push_back(n);
     if (graph.members[n].is_goal || has_trait(*nodes[n], kReduces)) with_sums.push_back(n);
   }
@@ -297,6 +126,63 @@ void order_segment(std::vector<Node*>& nodes, const ValueSizes& sizes) {
   const Ordering by_sums(graph, with_sums);
   const Ordering& best = by_sums.peak_bytes() < by_results.peak_bytes() ? by_sums : by_results;
   nodes = mapped(best.order(), [&](int n) { return nodes[n]; });
+  return best.peak_bytes();
+}
+
+// Loops and conditionals that do not need each other run side by side on a CPU, as the two
+// directions of a recurrent layer do. So what leads to one comes before what follows another.
+void put_regions_side_by_side(std::vector<Node*>& nodes) {
+  if (std::ranges::count_if(nodes, [](const Node* node) { return has_regions(*node); }) < 2) return;
+  struct Levels {
+    int own = 0;           // The most regions on a path to the node.
+    int next = INT32_MAX;  // The least level of a region that it is or leads to.
+    int reached = 0;       // The greatest level so far in the order.
+  };
+  absl::flat_hash_map<const Node*, Levels> levels;
+  int reached = 0;
+  for (const Node* node : nodes) {
+    int level = 0;
+    for_each_source(*node, [&](const Node& from) {
+      if (const auto known = levels.find(&from); known != levels.end())
+        level = std::max(level, known->second.own + (has_regions(from) ? 1 : 0));
+    });
+    reached = std::max(reached, level);
+    levels[node] = {level, has_regions(*node) ? level : INT32_MAX, reached};
+  }
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    int& next = levels.at(*node).next;
+    for (const Use use : (*node)->uses()) next = std::min(next, value_or(levels, use.user).next);
+  }
+  std::ranges::stable_sort(nodes, {}, [&](const Node* node) {
+    return std::min(levels.at(node).next, levels.at(node).reached);
+  });
+}
+
+// On a CPU, an order costs some overlap. It pays only where tensors are large.
+bool has_many_bytes(const LocalProgram& program, const std::vector<Step>& steps) {
+  double total = 0;
+  for (const Step& step : steps) {
+    for (Node* node : step.nodes) {
+      if (node->num_outputs() == 0) continue;
+      const double bytes = program.bytes_of(node->output()).value_or(0);
+      if (bytes >= kLargeBytes && !reads_variable(*node)) total += bytes;
+      if (total > 2 * kFewestSpareBytes) return true;
+    }
+  }
+  return false;
+}
+
+void order_region(LocalProgram& program, Function& region, bool has_gpus) {
+  std::vector<Step>& steps = program.schedules.at(&region);
+  const ValueSizes sizes(program, region);
+  delay_idle_work(region, steps, sizes);
+  double peak_bytes = 0;
+  for (Step& step : steps) {
+    if (!is_device_segment(step)) continue;
+    peak_bytes = std::max(peak_bytes, order_segment(step.nodes, sizes));
+    if (!has_gpus) put_regions_side_by_side(step.nodes);
+  }
+  if (!has_gpus) allow_spare_bytes(region, peak_bytes);
 }
 
 bool is_foldable(Value value, const absl::flat_hash_set<const Node*>& foldable) {
@@ -352,15 +238,12 @@ void chain_segment(const std::vector<Node*>& nodes, const ValueSizes& sizes) {
 
 }  // namespace
 
-void order_for_memory(LocalProgram& program) {
-  for (Function* region : regions_in(program)) {
-    std::vector<Step>& steps = program.schedules.at(region);
-    const ValueSizes sizes(program, *region);
-    delay_idle_work(*region, steps, sizes);
-    for (Step& step : steps) {
-      if (is_device_segment(step)) order_segment(step.nodes, sizes);
-    }
-  }
+void order_for_memory(LocalProgram& program, bool has_gpus) {
+  const std::vector<Function*> regions = filtered(regions_in(program), [&](Function* region) {
+    return has_gpus || has_many_bytes(program, program.schedules.at(region));
+  });
+  if (!regions.empty()) infer_local_shapes(program);
+  for (Function* region : regions) order_region(program, *region, has_gpus);
 }
 
 void chain_kernels(LocalProgram& program) {

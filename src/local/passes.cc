@@ -8,7 +8,6 @@
 #include "local/memory_order.h"
 #include "local/pacing.h"
 #include "local/recompute/recompute.h"
-#include "local/shapes.h"
 #include "local/write_phases.h"
 #include "support/error.h"
 
@@ -105,11 +104,9 @@ constexpr LocalPass kSchedulingPasses[] = {
        if (target.has_gpus) split_collective_steps(require_schedule(program));
      },
      /*changes_estimates=*/true, /*takes_schedule=*/true},
-    {"order-for-memory", "For GPUs, put the nodes in an order that keeps few bytes live",
+    {"order-for-memory", "Put the nodes in an order that keeps few bytes live",
      [](LocalProgram& program, const Target& target) {
-       if (!target.has_gpus) return;
-       infer_local_shapes(program);
-       order_for_memory(require_schedule(program));
+       order_for_memory(require_schedule(program), target.has_gpus);
      },
      /*changes_estimates=*/true, /*takes_schedule=*/true},
     {"chain-kernels", "For GPUs, add the control edges that keep each segment in its order",

@@ -8,6 +8,7 @@
 #include "local/host_steps.h"
 #include "local/host_work.h"
 #include "local/schedule.h"
+#include "local/waves.h"
 #include "passes/merge_variables.h"
 #include "passes/node_lists.h"
 #include "support/error.h"
@@ -102,6 +103,21 @@ void SegmentEmitter::copy_nodes(std::span<Node* const> nodes, Graph& into, Copie
   }
 }
 
+// The edges would cut XLA's clusters, which have an order of their own.
+void SegmentEmitter::add_fences(std::span<Node* const> nodes, Graph& into, const Copies& copies) {
+  Function& region = *nodes[0]->graph().function();
+  if (!runs_in_waves(region) || target_.uses_xla) return;
+  const ValueSizes& sizes = sizes_.try_emplace(&region, program_, region).first->second;
+  const auto copy = [&](const Node* node) { return copies.members.at(node); };
+  for (const Fence& fence : find_fences(nodes, sizes)) {
+    std::vector<Node*> awaited = mapped(fence.awaited, copy);
+    if (awaited.size() > 1 && fence.waiting.size() > 1) awaited = {Builder(into).after(awaited)};
+    for (const Node* waiting : fence.waiting) {
+      for (Node* earlier : awaited) copy(waiting)->add_control(earlier);
+    }
+  }
+}
+
 void SegmentEmitter::convert_regions(const Node& owner, Node& made) {
   std::vector<FunctionRef> converted;
   for (Function* region : regions_of(owner)) {
@@ -112,6 +128,8 @@ void SegmentEmitter::convert_regions(const Node& owner, Node& made) {
       std::vector<Node*> nodes = region_order(*region);
       std::erase_if(nodes, [](const Node* node) { return !is_in_a_step(*node); });
       copy_nodes(nodes, f.body(), copies);
+      if (const std::vector<Step>& steps = program_.schedules.at(region); steps.size() == 1)
+        add_fences(steps[0].nodes, f.body(), copies);
       for (const Node* result : region->results()) {
         const Value value = copy_of(result->input(0), f.body(), copies);
         f.add_result("result", owner.is(kLoopOp) ? library_.pass_through(value) : value);
@@ -148,6 +166,7 @@ void SegmentEmitter::fill(Function& function, const Segment& segment, bool takes
                                                       : make_handle(*handle, 0, body)->output();
   }
   copy_nodes(segment.nodes, body, copies);
+  add_fences(segment.nodes, body, copies);
   for (const Value output : segment.outputs) add_output(function, copy_of(output, body, copies));
   std::vector<Node*> effects;
   effects.reserve(segment.effects.size());

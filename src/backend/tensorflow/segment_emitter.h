@@ -7,6 +7,7 @@
 
 #include "backend/tensorflow/function_library.h"
 #include "backend/tensorflow/segments.h"
+#include "local/value_sizes.h"
 
 namespace graphshard {
 
@@ -45,6 +46,7 @@ class SegmentEmitter {
   bool is_even(const Node& handle) const;
   void fill(Function& function, const Segment& segment, bool takes_handles);
   void copy_nodes(std::span<Node* const> nodes, Graph& into, Copies& copies);
+  void add_fences(std::span<Node* const> nodes, Graph& into, const Copies& copies);
   Value copy_of(Value value, Graph& into, Copies& copies);
 
   const LocalProgram& program_;
@@ -52,6 +54,7 @@ class SegmentEmitter {
   FunctionLibrary& library_;
   Forms forms_;
   absl::flat_hash_map<uint32_t, Function*> functions_;  // By form.
+  absl::flat_hash_map<const Function*, ValueSizes> sizes_;
 };
 
 }  // namespace graphshard
