@@ -241,6 +241,12 @@ class EntryWalk {
                           : kind == Kind::kReduceScatter ? 1 / devices
                                                          : 1;
     const bool is_one_result = kind == Kind::kAllGather || kind == Kind::kAllReduce;
+    // Within one process, a sum is written over one of its terms.
+    if (cost_.sharers(cost_.mesh().splitting_axes()) == cost_.mesh().num_devices() &&
+        (kind == Kind::kAllReduce || kind == Kind::kReduceScatter)) {
+      frame.advance_to(frame.time_of(*nodes[0]) + 1);
+      tick({0, 0, nodes[0]->origin()});
+    }
     for (Node* node : nodes) {
       const double given =
           node->is(kSendRecvOp) ? operand_bytes(*node, frame) : declared_bytes(*node);

@@ -7,12 +7,6 @@
 
 namespace graphshard {
 
-// Whether CPUs that share memory write a collective's sum over one of its terms.
-inline bool is_reduced_in_place(const Node& collective) {
-  constexpr int64_t kFewestBytes = 256 << 10;
-  return collective.attr(kBytesAttr).integer() >= kFewestBytes;
-}
-
 // When each value of a scheduled region is made, and until when its buffer is needed. Time counts
 // the nodes in the order of the schedule, from 0 for the arguments. A step's collectives share one
 // time. A loop or a conditional takes two, with its regions between them.

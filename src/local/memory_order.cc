@@ -13,6 +13,8 @@
 namespace graphshard {
 namespace {
 
+bool is_binary(const Node& node) { return has_trait(node, kElementwise) && node.num_inputs() == 2; }
+
 // Reaches some goals in turn, depth first, so that a tensor is made only when it is needed. In
 // between it runs each node that is ready and frees as much as it takes.
 class Ordering {
@@ -158,6 +160,29 @@ void put_regions_side_by_side(std::vector<Node*>& nodes) {
   });
 }
 
+// Grappler would turn `(gradient * activation) * constant` into `gradient * (activation *
+// constant)`, whose new node no fence holds back. Operands that lie close together stay free to be
+// fused.
+void pin_distant_operands(const std::vector<Node*>& nodes, const ValueSizes& sizes) {
+  constexpr size_t kNear = 16;
+  for (size_t n = 0; n < nodes.size(); ++n) {
+    Node& node = *nodes[n];
+    if (node.num_inputs() != 2 || node.uses().size() != 1 || sizes.of_results(node) < kLargeBytes)
+      continue;
+    const Node& user = *node.uses().begin()->user;
+    const auto is_small = [&](Value input) {
+      return input.node->is("Const") || sizes.of(input) <= kTinyBytes;
+    };
+    const auto is_distant = [&](Value input) {
+      const auto near = std::span(nodes).subspan(n - std::min(n, kNear), std::min(n, kNear));
+      return !is_small(input) && !is_one_of(input.node, near);
+    };
+    if (is_binary(node) && is_binary(user) && std::ranges::any_of(user.inputs(), is_small) &&
+        std::ranges::any_of(node.inputs(), is_distant))
+      node.set_attr(kPinnedAttr, attr::boolean(true));
+  }
+}
+
 // On a CPU, an order costs some overlap. It pays only where tensors are large.
 bool has_many_bytes(const LocalProgram& program, const std::vector<Step>& steps) {
   double total = 0;
@@ -180,7 +205,9 @@ void order_region(LocalProgram& program, Function& region, bool has_gpus) {
   for (Step& step : steps) {
     if (!is_device_segment(step)) continue;
     peak_bytes = std::max(peak_bytes, order_segment(step.nodes, sizes));
-    if (!has_gpus) put_regions_side_by_side(step.nodes);
+    if (has_gpus) continue;
+    put_regions_side_by_side(step.nodes);
+    pin_distant_operands(step.nodes, sizes);
   }
   if (!has_gpus) allow_spare_bytes(region, peak_bytes);
 }
@@ -192,9 +219,6 @@ bool is_foldable(Value value, const absl::flat_hash_set<const Node*>& foldable) 
 // Grappler would move a constant factor or term into the op before, which then runs out of turn.
 void pin_against_rewrites(Node& kernel, const absl::flat_hash_set<const Node*>& foldable) {
   const auto is_constant = [&](Value input) { return is_foldable(input, foldable); };
-  const auto is_binary = [](const Node& node) {
-    return has_trait(node, kElementwise) && node.num_inputs() == 2;
-  };
   if (!is_binary(kernel) || std::ranges::none_of(kernel.inputs(), is_constant)) return;
   for (const Value input : kernel.inputs()) {
     if (is_binary(*input.node)) input.node->set_attr(kPinnedAttr, attr::boolean(true));

@@ -13,6 +13,13 @@ std::vector<Value> cut(Builder& b, const Node& node, Value tensor, Value sizes, 
 // Buckets take more copies within a device, which CPUs make too slowly to gain by them.
 bool copies_buckets(const Target& target) { return target.has_gpus; }
 
+// A call keeps its arguments. Outside one, a sum within a process is written over one of its terms.
+bool is_summed_in_place(const Node& node, const Target& target) {
+  constexpr int64_t kFewestBytes = 256 << 10;
+  return target.is_one_site() && (node.is(kAllReduceOp) || node.is(kReduceScatterOp)) &&
+         node.attr(kBytesAttr).integer() >= kFewestBytes;
+}
+
 // The devices that take part in one collective together.
 class Group {
  public:
@@ -192,8 +199,13 @@ std::vector<PerDevice> emit_collectives(std::span<Node* const> nodes,
   const bool has_buckets = copies_buckets(target) || collective_ops != nullptr;
   std::vector<size_t> packed;
   std::vector<size_t> loose;
-  for (size_t i = 0; i < nodes.size(); ++i)
-    (has_buckets && Bucket::can_hold(*nodes[i]) ? packed : loose).push_back(i);
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (!has_buckets && is_summed_in_place(*nodes[i], target)) {
+      emit_part({i}, false);
+    } else {
+      (has_buckets && Bucket::can_hold(*nodes[i]) ? packed : loose).push_back(i);
+    }
+  }
   for (const std::vector<size_t>& part : Bucket::fill(nodes, packed, group_size(*nodes[0], mesh)))
     emit_part(part, true);
   if (!loose.empty()) emit_part(loose, false);

@@ -106,9 +106,7 @@ std::vector<Value> ReplicaGroup::run(int place, std::string_view step,
 Bundle ReplicaGroup::reduce(int place, const std::vector<Bundle>& terms,
                             const std::vector<Reduction>& reductions) const {
   if (terms.size() == 1) return terms[0];
-  const auto digit = [](Reduction how) { return static_cast<int>(how); };
-  const std::string step = fmt::format("reduce {}", fmt::join(mapped(reductions, digit), ""));
-  return run(place, step, terms, [&](Builder& b, const std::vector<Value>& args) {
+  return run(place, "reduce", terms, [&](Builder& b, const std::vector<Value>& args) {
     Bundle reduced;
     for (size_t i = 0; i < reductions.size(); ++i)
       reduced.push_back(combine(b, across(args, terms.size(), i), reductions[i]));

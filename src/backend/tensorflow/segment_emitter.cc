@@ -97,7 +97,8 @@ void SegmentEmitter::copy_nodes(std::span<Node* const> nodes, Graph& into, Copie
         copy->add_control(earlier->second);
     }
     copy_compilation(*node, *copy);
-    if (target_.has_gpus && node->has_attr(kPinnedAttr))
+    if (node->has_attr(kPinnedAttr) &&
+        (target_.has_gpus || runs_in_waves(*node->graph().function())))
       copy->set_attr(kPinnedAttr, node->attr(kPinnedAttr));
     if (has_regions(*node)) convert_regions(*node, *copy);
   }

@@ -3,7 +3,6 @@
 // and only then between hosts, which a tensor reaches once each.
 
 #include "backend/tensorflow/replica_group.h"
-#include "local/liveness.h"
 
 namespace graphshard {
 namespace {
@@ -72,28 +71,7 @@ class SiteCollective {
 
   Bundle reduce_within(int site) const {
     const auto terms = mapped(sites_[site], [&](int place) { return group_.operand(place); });
-    if (terms.size() == 1) return terms[0];
-    // A call keeps its arguments, so large tensors stay out of it: their sums overwrite a term.
-    Bundle sums(terms[0].size());
-    std::vector<Bundle> small_terms(terms.size());
-    std::vector<Reduction> how;
-    Builder b = group_.on(leader(site));
-    for (size_t i = 0; i < sums.size(); ++i) {
-      const Node& node = *group_.nodes()[i];
-      const auto own = mapped(terms, [&](const Bundle& bundle) { return bundle[i]; });
-      if (is_reduced_in_place(node)) {
-        sums[i] = combine(b, own, reduction_of(node));
-        continue;
-      }
-      for (size_t t = 0; t < own.size(); ++t) small_terms[t].push_back(own[t]);
-      how.push_back(reduction_of(node));
-    }
-    const Bundle small_sums =
-        how.empty() ? Bundle() : group_.reduce(leader(site), small_terms, how);
-    for (size_t i = 0, next = 0; i < sums.size(); ++i) {
-      if (!sums[i]) sums[i] = small_sums[next++];
-    }
-    return sums;
+    return group_.reduce(leader(site), terms, group_.reductions());
   }
 
   Bundle reduce_at(int place, const PerSite& terms, const std::vector<Reduction>& how) const {
