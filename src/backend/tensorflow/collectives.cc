@@ -16,8 +16,8 @@ bool copies_buckets(const Target& target) { return target.has_gpus; }
 // A call keeps its arguments. Outside one, a sum within a process is written over one of its terms.
 bool is_summed_in_place(const Node& node, const Target& target) {
   constexpr int64_t kFewestBytes = 256 << 10;
-  return target.is_one_site() && (node.is(kAllReduceOp) || node.is(kReduceScatterOp)) &&
-         node.attr(kBytesAttr).integer() >= kFewestBytes;
+  return (node.is(kAllReduceOp) || node.is(kReduceScatterOp)) &&
+         node.attr(kBytesAttr).integer() >= kFewestBytes && target.is_one_site();
 }
 
 // The devices that take part in one collective together.
