@@ -3,14 +3,17 @@
 #include <limits>
 #include <optional>
 
-#include "autoshard/search.h"
+#include "autoshard/search_task.h"
 #include "sharding/insert_reshards.h"
 
 namespace graphshard {
 
+// It is infinite for a plan that cannot be built.
 struct Score {
   double seconds = std::numeric_limits<double>::infinity();
   double bytes = std::numeric_limits<double>::infinity();
+
+  bool exists() const { return bytes < std::numeric_limits<double>::infinity(); }
 };
 
 // Estimates plans in full, each once, and keeps the quickest that fits, or else the smallest.
@@ -18,38 +21,49 @@ class Contest {
  public:
   Contest(ProgramFacts& facts, const SearchTask& task) : facts_(facts), task_(task) {}
 
-  // `layouts` spare propagating the plan again.
-  Score enter(const Plan& plan, const Layouts* layouts = nullptr);
+  Score enter(const Plan& plan);
   // Tries the plan with those of `ops` that propagation would split otherwise, and then without
   // them. It skips the second if that cannot win, or if the first is over the memory limit and the
-  // budget is spent.
+  // budget is spent. The plan must have no micro-batches.
   Score enter_with_ops(const Plan& plan, std::vector<GivenLayouts::Op> ops, bool has_budget);
 
-  bool fits(Score score) const { return score.bytes <= task_.most_bytes; }
+  bool fits(Score score) const { return score.exists() && score.bytes <= task_.most_bytes; }
   bool is_better(Score a, Score b) const {
     return fits(a) && fits(b) ? a.seconds < b.seconds : a.bytes < b.bytes;
   }
-  // There must have been an entry.
+  // There must have been an entry. Its variables have the stages that its trial gave them.
   const Plan& winner() const { return *winner_; }
+  // The same as it was entered, to make other plans of.
+  const Plan& winning_entry() const { return *winning_entry_; }
   Score best() const { return best_; }
-  void forget_winner() { winner_.reset(); }
-  // Whether the trials have taken so long that optional ones should be skipped.
+  // What the trials have taken so far: about the number of values that they have worked through.
+  size_t work() const { return work_; }
+  // Whether they have taken so long that optional ones of the solver's plans should be skipped.
   bool is_budget_spent() const;
 
  private:
-  Layouts propagate(const Plan& plan);
-  Score score_of(const ShardedProgram& sharded);
-  Score offer(const Plan& plan, Score score);
+  struct Outcome {
+    Score score = {};
+    std::vector<int> variable_stages = {};
+  };
+
+  Outcome try_out(const StepPlan& step, const Mesh& mesh, const ShardedProgram& sharded);
+  Score enter(const Plan& plan, const std::function<Outcome()>& trial);
+  Score offer(const Plan& plan, const Outcome& outcome);
 
   ProgramFacts& facts_;
   const SearchTask& task_;
-  std::vector<std::pair<Plan, Score>> tried_;
+  std::vector<std::pair<Plan, Outcome>> tried_;
   std::optional<Plan> winner_;
+  std::optional<Plan> winning_entry_;
   Score best_;
-  size_t values_partitioned_ = 0;
+  size_t work_ = 0;
 };
 
 // Whether two plans are equal, leaving aside the splits that they give single ops.
 bool is_same(const Plan& a, const Plan& b);
+
+// The stage of each variable, as the plan's signatures have it. Raises what building them would.
+std::vector<int> settle_stages(ProgramFacts& facts, const SearchTask& task, const Plan& plan);
 
 }  // namespace graphshard

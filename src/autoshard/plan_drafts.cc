@@ -24,21 +24,44 @@ void split_batch(Layout& layout, int dimension, uint32_t batch_axes) {
 
 }  // namespace
 
-PlanDrafts::PlanDrafts(ProgramFacts& facts, std::span<const Entry> signatures,
+PlanDrafts::PlanDrafts(ProgramFacts& facts, std::span<const int> signatures,
                        std::span<const KeyedInput> inputs, const Plan& fixed)
     : facts_(facts),
       inputs_(inputs),
       fixed_(fixed),
       probe_(facts, inputs),
-      full_(find_decisions(facts, signatures, inputs, fixed.given, probe_)),
-      folded_(fold_repeats(full_, facts)) {}
+      full_(find_decisions(facts, entries_numbered(facts.program(), signatures), inputs,
+                           fixed.given, probe_)),
+      folded_(fold_repeats(full_, facts)) {
+  find_weight_uses();
+}
+
+// The flows are in the order of the ops that take them.
+void PlanDrafts::find_weight_uses() {
+  const Mesh one_device({});
+  std::vector<int> weights = mapped(full_.decisions, &Decision::container);
+  weight_uses_.resize(facts_.containers().size(), WeightUse::kNone);
+  for (const DecisionGraph::Flow& flow : full_.flows) {
+    const int weight = weights[flow.from.decision];
+    const Decision& user = full_.decisions[flow.to.decision];
+    if (weight == Facts::kNoContainer || !facts_.containers().is_variable(weight) ||
+        user.kind == Decision::Kind::kContainer || flow.to.decision == 0)
+      continue;
+    if (user.node == nullptr || user.is_update) {
+      if (flow.to.tensor == 0) weights[flow.to.decision] = weight;
+    } else if (weight_uses_[weight] != WeightUse::kMultiplied) {
+      const bool multiplies = unsplit_operations(*user.node, facts_, one_device) > 0;
+      weight_uses_[weight] = multiplies ? WeightUse::kMultiplied : WeightUse::kOther;
+    }
+  }
+}
 
 Plan PlanDrafts::start(const Mesh& mesh) const {
-  Plan plan{mesh, fixed_.given, fixed_.update};
+  Plan plan{mesh, fixed_.given, fixed_.update, fixed_.step};
   plan.given.batch_axis = batch_axis_of(mesh);
   for (auto& [variable, layout, source] : plan.given.variables) {
-    if (source.kind == LayoutSource::Kind::kUnused && !layout.is_replicated())
-      layout.set(layout.cuts()[0].dimension, {mesh.splitting_axes()});
+    if (source.kind == LayoutSource::Kind::kUnused)
+      layout = parked_layout(facts_.element(variable).static_shape(), mesh);
   }
   return plan;
 }
@@ -110,23 +133,28 @@ Plan PlanDrafts::with_sharding(Plan plan, StateSharding sharding) const {
   return plan;
 }
 
-Plan PlanDrafts::data_parallel(const Mesh& mesh, uint32_t axes) const {
+Plan PlanDrafts::arranged(const Arrangement& arrangement) const {
+  StepPlan step = fixed_.step;
+  if (!arrangement.stages.empty()) step.stage_axis = arrangement.stages[0];
+  const Mesh mesh = step.stage_mesh(arrangement.mesh);
   Plan plan = start(mesh);
-  if (plan.update.axes.empty()) plan.update.axes = mesh.splitting_axes().among(axes);
+  if (plan.update.axes.empty()) plan.update.axes = arrangement.state_axes();
   if (plan.update.axes.empty()) plan.update.axes = mesh.splitting_axes();
   give_inputs(plan, [&](int input) {
     Layout layout;
-    const bool has_batch = probe_.batch_dimension(inputs_[input].value) == 0;
-    split_batch(layout, has_batch ? 0 : -1, mesh.splitting_axes().mask() & axes);
+    const Dims& sizes = facts_.of(inputs_[input].value).dims;
+    if (!sizes.empty() && !sizes[0].is(1)) layout.set(0, {arrangement.batch()});
+    if (sizes.size() > 1 && !sizes[1].is(1)) layout.set(1, {arrangement.sequence});
     return layout;
   });
+  if (const AxisList model = arrangement.model; !model.empty()) {
+    give_variables(plan, decide_for_few_collectives(decisions(), facts_, mesh, model[0]),
+                   ~model.mask());
+    plan = with_products_only(std::move(plan));
+  }
+  plan.mesh = arrangement.mesh;
+  plan.step = std::move(step);
   return plan;
-}
-
-Plan PlanDrafts::tensor_parallel(const Mesh& mesh, int axis) const {
-  Plan plan = data_parallel(mesh, ~(1U << axis));
-  give_variables(plan, decide_for_few_collectives(decisions(), facts_, mesh, axis), ~(1U << axis));
-  return with_products_only(std::move(plan));
 }
 
 // The products of the batch with weights vote, by their work. An axis that splits neither splits
@@ -186,18 +214,9 @@ Plan PlanDrafts::literal(const Mesh& mesh, const Decided& decided) const {
 }
 
 Plan PlanDrafts::with_products_only(Plan plan) const {
-  std::vector<bool> is_left_out(facts_.containers().size());
-  std::vector<bool> is_multiplied(is_left_out.size());
-  for (const DecisionGraph::Flow& flow : full_.flows) {
-    const int container = full_.decisions[flow.from.decision].container;
-    const Decision& user = full_.decisions[flow.to.decision];
-    if (container == Facts::kNoContainer || user.node == nullptr || user.is_update) continue;
-    is_left_out[container] = true;
-    if (unsplit_operations(*user.node, facts_, plan.mesh) > 0) is_multiplied[container] = true;
-  }
   std::erase_if(plan.given.variables, [&](const auto& given) {
-    return given.source.kind == LayoutSource::Kind::kSearch && is_left_out[given.subject] &&
-           !is_multiplied[given.subject];
+    return given.source.kind == LayoutSource::Kind::kSearch &&
+           weight_uses_[given.subject] == WeightUse::kOther;
   });
   return plan;
 }

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "autoshard/layout_problem.h"
-#include "autoshard/plan.h"
+#include "autoshard/recipe.h"
 
 namespace graphshard {
 
@@ -12,15 +12,17 @@ namespace graphshard {
 class PlanDrafts {
  public:
   // `fixed` holds what the user gave.
-  PlanDrafts(ProgramFacts& facts, std::span<const Entry> signatures,
+  PlanDrafts(ProgramFacts& facts, std::span<const int> signatures,
              std::span<const KeyedInput> inputs, const Plan& fixed);
 
   const DecisionGraph& decisions() const { return folded_.graph; }
+  const BatchProbe& probe() const { return probe_; }
+  int num_multiplied_weights() const {
+    return static_cast<int>(std::ranges::count(weight_uses_, WeightUse::kMultiplied));
+  }
 
-  // The batch split along the axes in this mask.
-  Plan data_parallel(const Mesh& mesh, uint32_t axes = ~0U) const;
-  // The weights of products split along `axis`, and the batch along the others.
-  Plan tensor_parallel(const Mesh& mesh, int axis) const;
+  // The inputs' rows and sequences, and the weights of products, split along their axes.
+  Plan arranged(const Arrangement& arrangement) const;
   // Each axis keeps to the part that it mostly plays. Along those that split the batch, weights
   // that the decisions split are only stored so, and are gathered in buckets.
   Plan regular(const Mesh& mesh, const Decided& decided) const;
@@ -38,6 +40,9 @@ class PlanDrafts {
   std::vector<GivenLayouts::Op> ops(const Decided& decided) const;
 
  private:
+  // What work on the batch does with a variable, or with a cast or another copy of it.
+  enum class WeightUse : uint8_t { kNone, kOther, kMultiplied };
+
   struct AxisParts {
     uint32_t batch = 0;
     uint32_t weights = 0;
@@ -46,6 +51,7 @@ class PlanDrafts {
   const Option& option_of(int decision, const Decided& decided) const {
     return decided.options[folded_.merged_into[decision]];
   }
+  void find_weight_uses();
   AxisParts find_parts(const Mesh& mesh, const Decided& decided) const;
   Plan start(const Mesh& mesh) const;
   void give_inputs(Plan& plan, const std::function<Layout(int)>& layout_of_input) const;
@@ -59,6 +65,7 @@ class PlanDrafts {
   BatchProbe probe_;
   DecisionGraph full_;
   FoldedDecisions folded_;
+  std::vector<WeightUse> weight_uses_;  // By container.
 };
 
 }  // namespace graphshard

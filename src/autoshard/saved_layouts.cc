@@ -1,5 +1,7 @@
 #include "autoshard/saved_layouts.h"
 
+#include <absl/strings/str_replace.h>
+
 #include "sharding/layout_rules.h"
 #include "sharding/layouts_file.h"
 #include "sharding/op_rules.h"
@@ -48,11 +50,40 @@ Names names_of_variables(const Program& program) {
   return things;
 }
 
+void write_step(const Plan& plan, LayoutsFile& file) {
+  using Line = LayoutsFile::Line;
+  const StepPlan& step = plan.step;
+  if (step.micro_batches > 1) file.micro_batches = Line{std::to_string(step.micro_batches)};
+  if (step.kept_share) file.recomputation = Line{fmt::format("{}", *step.kept_share)};
+  if (step.has_stages()) file.pipeline = Line{plan.mesh.axes()[step.stage_axis].name};
+  if (step.interleaving > 1) file.interleaving = Line{std::to_string(step.interleaving)};
+}
+
+void write_stages(const Plan& plan, const Program& program, LayoutsFile& file) {
+  SpecGroups stages;
+  for (int stage = 0; stage < plan.step.num_stages(plan.mesh); ++stage) {
+    for (int v = 0; v < std::ssize(program.variables); ++v) {
+      if (plan.step.stage_of(v) == stage) stages.add(std::to_string(stage), v);
+    }
+  }
+  stages.write(names_of_variables(program), file.stages);
+}
+
+// The same plan, as far as it splits anything.
+Plan without_replicated(Plan plan) {
+  const auto is_replicated = [](const auto& given) { return given.layout.is_replicated(); };
+  std::erase_if(plan.given.tensors, is_replicated);
+  std::erase_if(plan.given.variables, is_replicated);
+  return plan;
+}
+
 LayoutsFile main_lines(const Plan& plan, const Program& program,
                        std::span<const KeyedInput> inputs) {
   LayoutsFile file{.mesh = {plan.mesh.to_string()},
                    .sharding = plan.update.sharding,
-                   .sharding_axes = {plan.mesh.names_of(plan.update.axes)}};
+                   .sharding_axes = {plan.mesh.names_of(plan.update.axes)},
+                   .sequence_axes = {plan.mesh.names_of(plan.given.sequence_axes)}};
+  write_step(plan, file);
   const Names variables = names_of_variables(program);
   Names things;
   absl::flat_hash_map<std::string_view, int> keys;
@@ -101,6 +132,7 @@ std::string layouts_text(const Plan& plan, const ProgramFacts& facts,
   for (const std::string& pattern :
        patterns_for(names_of_variables(facts.program()), plan.update.kept))
     file.kept.push_back({pattern});
+  write_stages(plan, facts.program(), file);
   write_ops(plan, facts, signatures, file);
   return file.to_saved_text();
 }
@@ -109,7 +141,7 @@ std::vector<std::string> outline_of(const Plan& plan, const Program& program,
                                     std::span<const KeyedInput> inputs) {
   std::vector<std::string> lines;
   try {
-    const std::string text = main_lines(plan, program, inputs).to_text();
+    const std::string text = main_lines(without_replicated(plan), program, inputs).to_text();
     for (const std::string_view line : split(text, '\n')) {
       if (!line.empty() && line[0] != '#') lines.emplace_back(line);
     }
@@ -118,12 +150,33 @@ std::vector<std::string> outline_of(const Plan& plan, const Program& program,
     // A plan that no layouts file can express is still valid.
     lines = {fmt::format("# {}", error.what())};
   }
-  if (!plan.update.kept.empty())
-    lines.push_back(fmt::format("# {} variable(s) are not split further", plan.update.kept.size()));
   if (!plan.given.ops.empty())
     lines.push_back(
         fmt::format("# {} op(s) are split in ways of their own", plan.given.ops.size()));
   return lines;
+}
+
+std::string flags_of(const Plan& plan, const Program& program, std::span<const KeyedInput> inputs,
+                     double most_bytes) {
+  std::string flags = fmt::format("--mesh {}", plan.mesh.to_string());
+  Plan weights = without_replicated(plan);
+  weights.given.tensors.clear();
+  try {
+    for (const LayoutsFile::Line& rule : main_lines(weights, program, inputs).rules) {
+      flags += fmt::format(" --layout '{}'",
+                           absl::StrReplaceAll(rule.text, {{" = ", "="}, {"'", "'\\''"}}));
+    }
+  } catch (const Error&) {
+    flags += " --layout ...";  // No pattern tells the weights apart.
+  }
+  if (plan.update.sharding == StateSharding::kUpdate) flags += " --shard-update";
+  if (plan.update.sharding == StateSharding::kWeights) flags += " --shard-weights";
+  const StepPlan& step = plan.step;
+  if (step.has_stages()) flags += " --pipeline " + plan.mesh.axes()[step.stage_axis].name;
+  if (step.micro_batches > 1) flags += fmt::format(" --micro-batches {}", step.micro_batches);
+  if (step.kept_share) flags += " --recompute";
+  if (step.kept_share > 0) flags += fmt::format(" --memory {:.0f}", most_bytes);
+  return flags;
 }
 
 }  // namespace graphshard

@@ -1,195 +1,160 @@
-// The solver's picture of a plan is rough: it knows nothing of buckets, or of when tensors die. So
-// its answers are only proposals, and the estimate of the partitioned program picks among them.
 #include "autoshard/search.h"
 
-#include <cmath>
-
-#include "autoshard/contest.h"
-#include "autoshard/plan_drafts.h"
+#include "autoshard/fitting.h"
+#include "autoshard/layout_search.h"
+#include "autoshard/recipe_search.h"
+#include "autoshard/saved_layouts.h"
 
 namespace graphshard {
 namespace {
 
-// A mesh gets a full estimate only if the solver's time for it is within this factor of the best.
-constexpr double kNearBestMesh = 1.1;
-constexpr size_t kMostMeshesTried = 2;
-constexpr int kMostLimitsTried = 3;
-constexpr double kRoomWorthUsing = 1.1;
-constexpr double kMarginOnRetry = 0.02;
-// Limits the standard tensor-parallel plans that are tried: their count times the program's values.
-constexpr size_t kValuesForUsualPlans = 50'000;
+constexpr std::array<std::pair<Family, const char*>, 4> kStandardPlans = {{
+    {Family::kDataParallel, "data parallel"},
+    {Family::kShardedWeights, "sharded weights"},
+    {Family::kMegatron, "Megatron"},
+    {Family::kMegatronWithStages, "Megatron with stages"},
+}};
 
-// Two meshes that differ only in the order of their axes are the same, unless hosts tell them
-// apart.
-std::vector<Mesh> meshes_for(const SearchTask& task, bool in_both_orders) {
-  std::vector<Mesh> meshes = {task.fixed.mesh};
-  const int devices = task.fixed.mesh.num_devices();
-  const bool is_one_host =
-      task.target.hosts.front() == task.target.hosts.back() &&
-      (task.hardware.devices_per_host == 0 || devices <= task.hardware.devices_per_host);
-  for (int minor = 2; task.may_choose_mesh && minor < devices; ++minor) {
-    if (devices % minor == 0 && (in_both_orders || !is_one_host || minor * minor >= devices))
-      meshes.push_back(Mesh({{"data", devices / minor}, {"model", minor}}));
-  }
-  return meshes;
+// The workload's bytes may be off by this much.
+constexpr double kDoubtOfBytes = 1.5;
+
+bool is_unused(const GivenLayouts::Given<int>& variable) {
+  return variable.source.kind == LayoutSource::Kind::kUnused;
 }
 
+bool leaves_all_open(const SearchTask& task) {
+  const Plan& fixed = task.fixed;
+  return task.open == OpenChoices() && fixed.given.tensors.empty() &&
+         std::ranges::all_of(fixed.given.variables, is_unused) &&
+         fixed.update.sharding == StateSharding::kNone && fixed.update.kept.empty();
+}
+
+SearchTask with_all_open(SearchTask task, int devices) {
+  Plan fixed{Mesh({{"data", devices}}), {}, {}};
+  fixed.given.variables = filtered(task.fixed.given.variables, is_unused);
+  for (auto& variable : fixed.given.variables) variable.layout = {};
+  task.target = task.target_with(fixed.mesh);
+  task.fixed = std::move(fixed);
+  task.open = {};
+  return task;
+}
+
+// Such a model runs on its own mesh alone.
+bool has_manual_regions(const ProgramFacts& facts) {
+  bool has_any = false;
+  facts.walk_nodes(facts.program().entries, [&](const Node& node, Node* /*owner*/) {
+    has_any |= bounds_manual_region(node);
+  });
+  return has_any;
+}
+
+// The trials for one task.
 class Search {
  public:
-  Search(ProgramFacts& facts, const SearchTask& task)
-      : facts_(facts),
-        task_(task),
-        drafts_(facts, entries_numbered(facts.program(), task.signatures), task.inputs, task.fixed),
-        contest_(facts, task) {}
+  Search(ProgramFacts& facts, const SearchTask& task, const PlanDrafts& drafts,
+         const Workload& workload)
+      : facts_(facts), task_(task), drafts_(drafts), workload_(workload) {}
 
-  Plan run() {
-    try_usual_plans();
-    for (Proposal& proposal : best_proposals(task_.most_bytes)) {
-      follow(std::move(proposal));
-      if (contest_.is_budget_spent() && contest_.fits(contest_.best())) break;
-    }
-    // Nothing fits, so look for the smallest plan. This ignores the limit, so that a rerun with the
-    // reported size finds the same plan.
+  Plan best_plan() {
+    // The solver goes first, as its budget counts all trials so far.
+    if (may_be_plain(task_.most_bytes)) search_layouts(facts_, task_, drafts_, contest_);
+    standard_plans();
+    recipes_.explore(Family::kAny);
     if (!contest_.fits(contest_.best())) {
-      contest_.forget_winner();
-      try_usual_plans();
-      for (const Proposal& proposal : best_proposals(0)) try_proposal(proposal);
+      const Plan smallest = smallest_plan();
+      if (!contest_.fits(contest_.enter(smallest))) return smallest;
     }
-    if (contest_.winner().given.ops.size() == task_.fixed.given.ops.size())
-      try_shardings(Plan(contest_.winner()));
+    if (!contest_.winner().step.is_plain()) refine();
     return contest_.winner();
   }
 
- private:
-  struct Proposal {
-    Mesh mesh;
-    Decided decided;
-    double most_bytes;
-  };
-
-  Proposal propose(const Mesh& mesh, Limits limits) {
-    const Target target = task_.target_with(mesh);
-    const CostModel costs(task_.hardware, target);
-    return {mesh, decide(drafts_.decisions(), facts_, costs, limits, task_.watcher), limits.bytes};
-  }
-
-  std::vector<Proposal> best_proposals(double most_bytes) {
-    std::vector<Proposal> proposals;
-    Limits limits{most_bytes};
-    for (const Mesh& mesh : meshes_for(task_, false)) {
-      const Decided& decided = proposals.emplace_back(propose(mesh, limits)).decided;
-      if (decided.bytes <= most_bytes)
-        limits.seconds = std::min(limits.seconds, decided.seconds * kNearBestMesh);
-    }
-    const auto rank = [&](const Proposal& proposal) {
-      const bool is_over = proposal.decided.bytes > most_bytes;
-      return std::pair(is_over, is_over ? proposal.decided.bytes : proposal.decided.seconds);
-    };
-    // Drop the meshes of two axes that are no better than the one of one axis.
-    const auto plain = rank(proposals[0]);
-    const auto brings_nothing = [&](const Proposal& proposal) {
-      return rank(proposal) > std::pair(plain.first, plain.second * (1 - 1e-6));
-    };
-    proposals.erase(std::remove_if(proposals.begin() + 1, proposals.end(), brings_nothing),
-                    proposals.end());
-    std::ranges::stable_sort(proposals, {}, rank);
-    const auto best = rank(proposals[0]);
-    while (proposals.size() > kMostMeshesTried ||
-           rank(proposals.back()) > std::pair(best.first, best.second * kNearBestMesh))
-      proposals.pop_back();
-    return proposals;
-  }
-
-  // Where the solver has misjudged the memory, it gets a limit that makes up for that.
-  void follow(Proposal proposal) {
-    for (int round = 1;; ++round) {
-      const Score score = try_proposal(proposal);
-      const bool fits = contest_.fits(score);
-      const bool has_room = proposal.decided.was_limited && !contest_.is_budget_spent() &&
-                            score.bytes * kRoomWorthUsing < task_.most_bytes;
-      const bool is_hopeless = proposal.decided.bytes > proposal.most_bytes;
-      if ((fits ? !has_room : is_hopeless) || round == kMostLimitsTried) return;
-      const double margin = fits ? 1 : 1 - kMarginOnRetry * round * round;
-      proposal = propose(proposal.mesh,
-                         {proposal.decided.bytes * task_.most_bytes / score.bytes * margin});
-    }
-  }
-
-  Score try_proposal(const Proposal& proposal) {
-    std::vector<GivenLayouts::Op> ops = drafts_.ops(proposal.decided);
-    std::erase_if(ops, [&](const auto& op) { return task_.nameless_ops.contains(op.node); });
-    const Plan regular = with_telling_names(drafts_.regular(proposal.mesh, proposal.decided));
-    const Plan literal = with_telling_names(drafts_.literal(proposal.mesh, proposal.decided));
-    // The search for the smallest plan has no budget, so its result does not depend on earlier
-    // trials.
-    const bool has_budget = proposal.most_bytes > 0;
-    const Score first = contest_.enter_with_ops(regular, ops, has_budget);
-    if (has_budget && contest_.is_budget_spent()) return first;
-    contest_.enter(drafts_.with_products_only(regular));
-    if (is_same(regular, literal)) return first;
-    const Score second = contest_.enter_with_ops(literal, ops, has_budget);
-    return contest_.is_better(second, first) ? second : first;
-  }
-
-  // In a mesh that the search chose, the axis that splits the batch is called `data`.
-  Plan with_telling_names(Plan plan) const {
-    uint32_t batch_axes = 0;
-    for (const auto& tensor : plan.given.tensors) batch_axes |= tensor.layout.at(0).axes.mask();
-    if (!task_.may_choose_mesh || (batch_axes & 1U) != 0 || plan.mesh.num_devices() == 1)
-      return plan;
-    std::vector<Mesh::Axis> axes = plan.mesh.axes();
-    axes[0].name = "model";
-    if (axes.size() > 1) axes[1].name = batch_axes != 0 ? "data" : "model2";
-    plan.mesh = Mesh(axes);
-    plan.given.batch_axis = batch_axis_of(plan.mesh);
-    return plan;
-  }
-
-  // From the most sharded state to the least. Stops at twice the memory that is acceptable, as less
-  // sharding never halves it.
-  void try_shardings(const Plan& plan) {
-    for (const StateSharding sharding :
-         {StateSharding::kWeights, StateSharding::kUpdate, StateSharding::kNone}) {
-      const Score score = contest_.enter(drafts_.with_sharding(plan, sharding));
-      if (score.bytes > 2 * std::max(task_.most_bytes, contest_.best().bytes)) return;
-    }
-  }
-
-  // What people write by hand. For a large program, only the meshes whose weights' axis is nearest
-  // to a host's usual size.
-  void try_usual_plans() {
-    constexpr double kUsualHost = 8;
-    try_shardings(drafts_.data_parallel(task_.fixed.mesh));
-    std::vector<std::pair<Mesh, int>> places;
-    for (const Mesh& mesh : meshes_for(task_, true)) {
-      for (const int64_t axis : mesh.splitting_axes().to_vector()) {
-        if (axis != batch_axis_of(mesh) || mesh.splitting_axes().size() == 1)
-          places.emplace_back(mesh, axis);
+  const std::vector<ComparedPlan>& standard_plans() {
+    if (std::exchange(has_compared_, true)) return compared_;
+    for (const auto& [family, name] : kStandardPlans) {
+      if (const std::optional<RecipeSearch::Found> found = recipes_.explore(family)) {
+        compared_.push_back(
+            {name, found->plan.mesh.to_string(),
+             flags_of(found->plan, facts_.program(), task_.inputs, task_.most_bytes),
+             found->score.seconds, found->score.bytes, contest_.fits(found->score)});
       }
     }
-    const auto oddness = [&](const std::pair<Mesh, int>& place) {
-      return std::abs(std::log2(place.first.axes()[place.second].size / kUsualHost));
-    };
-    std::ranges::stable_sort(places, {}, oddness);
-    const size_t affordable = 1 + kValuesForUsualPlans / (facts_.num_values() + 1);
-    std::vector<Plan> plans;
-    for (const auto& [mesh, axis] : std::span(places).first(std::min(places.size(), affordable)))
-      plans.push_back(with_telling_names(drafts_.tensor_parallel(mesh, axis)));
-    for (size_t i = 0, first_round = plans.size(); i < first_round; ++i) {
-      for (Plan& other : drafts_.with_other_heads(plans[i])) plans.push_back(std::move(other));
-    }
-    for (const Plan& plan : std::span(plans).first(std::min(plans.size(), affordable)))
-      try_shardings(plan);
+    return compared_;
+  }
+
+ private:
+  bool may_be_plain(double most_bytes) const {
+    return task_.fixed.step.is_plain() &&
+           workload_.plain_bytes() <= kDoubtOfBytes * most_bytes * task_.fixed.mesh.num_devices();
+  }
+
+  void refine() {
+    recipes_.climb();
+    vary_layouts(facts_, task_, drafts_, contest_);
+    if (task_.open.recomputation && contest_.winner().step.kept_share)
+      with_least_recomputation(contest_, contest_.winning_entry());
+  }
+
+  // This ignores the limit, so that a rerun with the size that is reported finds the same plan.
+  Plan smallest_plan() const {
+    SearchTask task = task_;
+    task.most_bytes = 0;
+    task.hardware.memory = 1;
+    Search search(facts_, task, drafts_, workload_);
+    search.recipes_.explore(Family::kAny);
+    search.recipes_.climb();
+    if (search.may_be_plain(search.contest_.best().bytes))
+      search_layouts(facts_, task, drafts_, search.contest_);
+    return search.contest_.winner();
   }
 
   ProgramFacts& facts_;
   const SearchTask& task_;
-  PlanDrafts drafts_;
-  Contest contest_;
+  const PlanDrafts& drafts_;
+  const Workload& workload_;
+  Contest contest_ = {facts_, task_};
+  RecipeSearch recipes_ = {task_, drafts_, workload_, contest_, facts_.num_values()};
+  std::vector<ComparedPlan> compared_;
+  bool has_compared_ = false;
+};
+
+// The program and the devices, without what the user gave.
+class Survey {
+ public:
+  Survey(ProgramFacts& facts, const SearchTask& task)
+      : facts_(facts), task_(with_all_open(task, task.fixed.mesh.num_devices())) {}
+
+  const Workload& workload() const { return workload_; }
+  Search& search() { return search_; }
+
+  std::vector<ComparedPlan> compare() {
+    if (has_manual_regions(facts_)) return {};
+    const SearchTask alone = with_all_open(task_, 1);
+    std::vector<ComparedPlan> plans = Search(facts_, alone, drafts_, workload_).standard_plans();
+    for (ComparedPlan& plan : plans) plan.name = "one device";
+    if (task_.fixed.mesh.num_devices() > 1)
+      std::ranges::copy(search_.standard_plans(), std::back_inserter(plans));
+    return plans;
+  }
+
+ private:
+  ProgramFacts& facts_;
+  SearchTask task_;
+  PlanDrafts drafts_ = {facts_, task_.signatures, task_.inputs, task_.fixed};
+  Workload workload_ = measure_workload(facts_, drafts_, task_.inputs, task_.hardware);
+  Search search_ = {facts_, task_, drafts_, workload_};
 };
 
 }  // namespace
 
-Plan search_plan(ProgramFacts& facts, const SearchTask& task) { return Search(facts, task).run(); }
+SearchResult search_plan(ProgramFacts& facts, const SearchTask& task) {
+  Survey survey(facts, task);
+  if (leaves_all_open(task)) return {survey.search().best_plan(), survey.compare()};
+  const PlanDrafts drafts(facts, task.signatures, task.inputs, task.fixed);
+  return {Search(facts, task, drafts, survey.workload()).best_plan(), survey.compare()};
+}
+
+std::vector<ComparedPlan> standard_plans(ProgramFacts& facts, const SearchTask& task) {
+  return Survey(facts, task).compare();
+}
 
 }  // namespace graphshard

@@ -68,21 +68,33 @@ double parse_memory_size(std::string_view text) {
   return number * scale;
 }
 
-void check_memory(std::span<const Estimate> calls, double most_bytes, bool was_searched,
-                  const LocalProgram& program) {
+void check_found_plan(std::span<const Estimate> calls, double most_bytes,
+                      const LocalProgram& program) {
   const Estimate& fullest = *std::ranges::max_element(calls, {}, &Estimate::fullest_bytes);
   if (most_bytes == 0 || fullest.fullest_bytes() <= most_bytes) return;
-  const std::string needed = memory_size_holding(fullest.fullest_bytes());
-  const std::string message =
-      was_searched ? fmt::format(
-                         "no plan fits in {} of memory on each of {} device(s); the least that "
-                         "would do is --memory {}",
-                         format_bytes(most_bytes), program.mesh.num_devices(), needed)
-                   : fmt::format(
-                         "these layouts do not fit in {} of memory on each device, but need "
-                         "--memory {}; --auto looks for others",
-                         format_bytes(most_bytes), needed);
-  throw_error(message, what_takes_memory(fullest, program));
+  const int devices = program.mesh.num_devices();
+  const double all_bytes = std::reduce(fullest.peak_bytes.begin(), fullest.peak_bytes.end());
+  throw_error(
+      fmt::format(
+          "no plan fits in {} of memory on each of {} device(s); the least that would do is "
+          "--memory {}, and to hold as much would take {:.0f} such devices or more",
+          format_bytes(most_bytes), devices, memory_size_holding(fullest.fullest_bytes()),
+          std::max(devices + 1.0, std::ceil(all_bytes / most_bytes))),
+      what_takes_memory(fullest, program));
+}
+
+void check_given_plan(std::span<const Estimate> calls, double most_bytes,
+                      const LocalProgram& program,
+                      const std::function<std::string()>& flags_that_fit) {
+  const Estimate& fullest = *std::ranges::max_element(calls, {}, &Estimate::fullest_bytes);
+  if (most_bytes == 0 || fullest.fullest_bytes() <= most_bytes) return;
+  const std::string flags = flags_that_fit();
+  throw_error(
+      fmt::format("these layouts do not fit in {} of memory on each device, but need --memory {}; "
+                  "{}--auto looks for others",
+                  format_bytes(most_bytes), memory_size_holding(fullest.fullest_bytes()),
+                  flags.empty() ? "" : fmt::format("they would fit with {}, and ", flags)),
+      what_takes_memory(fullest, program));
 }
 
 }  // namespace graphshard

@@ -10,9 +10,13 @@ namespace graphshard {
 // "16GiB", "1.5 GB" or a number of bytes. Anything else is a UsageError.
 double parse_memory_size(std::string_view text);
 
-// An Error if a call would pass `most_bytes`, unless that is 0. It gives the size that would do,
-// and what takes it.
-void check_memory(std::span<const Estimate> calls, double most_bytes, bool was_searched,
-                  const LocalProgram& program);
+// These raise an Error if a call would pass `most_bytes`, unless that is 0. It says what would do,
+// and what takes the memory. The first is for the smallest plan that a search found.
+void check_found_plan(std::span<const Estimate> calls, double most_bytes,
+                      const LocalProgram& program);
+// `flags_that_fit` gives "" if there are none.
+void check_given_plan(std::span<const Estimate> calls, double most_bytes,
+                      const LocalProgram& program,
+                      const std::function<std::string()>& flags_that_fit);
 
 }  // namespace graphshard

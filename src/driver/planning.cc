@@ -2,7 +2,9 @@
 
 #include <limits>
 
+#include "autoshard/fitting.h"
 #include "autoshard/saved_layouts.h"
+#include "backend/tensorflow/output_size.h"
 #include "support/encoding.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -30,25 +32,6 @@ Mesh mesh_of(const ShardOptions& options, const LayoutsFile& file) {
   return yields ? *in_file : given;
 }
 
-StepPlan step_of(const ShardOptions& options, const Mesh& mesh) {
-  StepPlan step;
-  const int64_t count = options.micro_batches.value_or(1);
-  if (count < 1 || count > StepPlan::kMostMicroBatches) {
-    fail_usage("--micro-batches takes a number from 1 to {}, not {}", StepPlan::kMostMicroBatches,
-               count);
-  }
-  step.micro_batches = static_cast<int>(count);
-  if (options.recompute) step.kept_share = 0;
-  if (options.pipeline.empty()) return step;
-  const int axis = mesh.find_axis(trim(options.pipeline));
-  if (axis < 0) {
-    fail_usage("--pipeline names the axis '{}', which the mesh {} does not have", options.pipeline,
-               mesh.to_string());
-  }
-  if (mesh.axes()[axis].size > 1) step.stage_axis = axis;
-  return step;
-}
-
 std::vector<KeyedInput> keyed_inputs(const Program& program, std::span<const EntryPoint> entries) {
   std::vector<KeyedInput> inputs;
   for (size_t e = 0; e < entries.size(); ++e) {
@@ -66,7 +49,7 @@ bool names_axes(const Plan& plan) {
     return given.source.kind != LayoutSource::Kind::kUnused && !given.layout.is_replicated();
   };
   const GivenLayouts& given = plan.given;
-  return !given.ops.empty() || !plan.update.axes.empty() ||
+  return !given.ops.empty() || !plan.update.axes.empty() || !given.sequence_axes.empty() ||
          std::ranges::any_of(given.tensors, splits) || std::ranges::any_of(given.variables, splits);
 }
 
@@ -84,43 +67,87 @@ Planner::Planner(const ShardOptions& options)
     : options_(options),
       file_(read_layouts_file(options.layouts_file)),
       mesh_(mesh_of(options, file_)),
-      step_(step_of(options, mesh_)),
-      stage_mesh_(step_.stage_mesh(mesh_)) {}
+      user_step_(options, file_, mesh_),
+      stage_mesh_(user_step_.step().stage_mesh(mesh_)) {}
+
+OpenChoices Planner::open_choices(const Plan& plan, UserLayouts& user) const {
+  const auto is_stated = [](const auto& given) {
+    return given.source.kind == LayoutSource::Kind::kModel && !given.layout.is_replicated();
+  };
+  const bool has_notes = !user.in_graph().notes().empty();
+  OpenChoices open;
+  open.mesh = is_bare_count(options_.mesh) && file_.mesh.number == 0 && !names_axes(plan) &&
+              user_step_.named_axes() == 0 && !user_step_.gives_pipeline() && !has_notes;
+  open.micro_batches =
+      !user_step_.gives_micro_batches() && mesh_.axes().size() < AxisList::kMostAxes;
+  open.recomputation = !plan.step.kept_share || user_step_.fits_recomputation();
+  open.interleaving = !user_step_.gives_interleaving();
+  if (open.mesh) return open;
+  // The model's own layouts were read for a mesh without stages.
+  const bool is_settled = user_step_.gives_pipeline() || has_notes ||
+                          std::ranges::any_of(plan.given.tensors, is_stated) ||
+                          std::ranges::any_of(plan.given.variables, is_stated);
+  open.stage_axes = is_settled ? 0 : ~user_step_.named_axes();
+  if (const int data = batch_axis_of(mesh_); data >= 0) open.stage_axes &= ~(1U << data);
+  return open;
+}
+
+Plan Planner::search(ProgramFacts& facts, const PassManager& passes) {
+  SearchTask task = *task_;
+  if (task.open.recomputation) task.fixed.step.kept_share.reset();
+  task.nameless_ops = nameless_ops(NamedOps(facts, task.signatures));
+  int problems = 0;
+  if (passes.dumps()) {
+    task.watcher = [&](const ChoiceProblem& problem, double most_bytes, const Picks& picks) {
+      passes.dump_file(fmt::format("search-{}.json", ++problems),
+                       problem.to_json(most_bytes, picks));
+    };
+  }
+  SearchResult result = search_plan(facts, task);
+  compared_ = std::move(result.compared);
+  chosen_lines_ = outline_of(result.plan, facts.program(), task.inputs);
+  return std::move(result.plan);
+}
+
+// The user's plan, with what its flags leave to be worked out.
+Plan Planner::complete(ProgramFacts& facts) {
+  if (options_.keep_report || !options_.reports.empty()) compared_ = standard_plans(facts, *task_);
+  if (!user_step_.fits_recomputation()) return task_->fixed;
+  Contest contest(facts, *task_);
+  return with_least_recomputation(contest, task_->fixed);
+}
 
 Plan Planner::plan(Program& program, ProgramFacts& facts, std::span<const EntryPoint> entries,
                    UserLayouts& user, const Target& target, const Hardware& hardware,
                    const PassManager& passes) {
-  Plan plan{mesh_, user.resolve(program, facts, entries), user.update_request(program), step_};
-  const std::vector<int> signatures = signature_numbers(entries);
-  const std::vector<KeyedInput> inputs = keyed_inputs(program, entries);
+  Plan plan{mesh_, user.resolve(program, facts, entries), user.update_request(program),
+            user_step_.resolve(program)};
+  task_ = SearchTask{
+      .signatures = signature_numbers(entries),
+      .inputs = keyed_inputs(program, entries),
+      .fixed = plan,
+      .open = {},
+      .target = target,
+      .hardware = hardware,
+      .most_bytes = hardware.memory > 0 ? hardware.memory : std::numeric_limits<double>::infinity(),
+      .may_choose_collectives = options_.collectives == "auto",
+      .check_output = check_output_size};
   if (options_.auto_plan) {
     std::erase_if(plan.given.tensors, [](const auto& tensor) {
       return tensor.source.kind == LayoutSource::Kind::kBatch;
     });
-    const bool is_mesh_open = is_bare_count(options_.mesh) && file_.mesh.number == 0 &&
-                              !names_axes(plan) && user.in_graph().notes().empty();
-    SearchTask task{.signatures = signatures,
-                    .inputs = inputs,
-                    .fixed = plan,
-                    .may_choose_mesh = is_mesh_open,
-                    .target = target,
-                    .hardware = hardware,
-                    .most_bytes = hardware.memory > 0 ? hardware.memory
-                                                      : std::numeric_limits<double>::infinity(),
-                    .nameless_ops = nameless_ops(NamedOps(facts, signatures))};
-    int problems = 0;
-    if (passes.dumps()) {
-      task.watcher = [&](const ChoiceProblem& problem, double most_bytes, const Picks& picks) {
-        passes.dump_file(fmt::format("search-{}.json", ++problems),
-                         problem.to_json(most_bytes, picks));
-      };
-    }
-    plan = search_plan(facts, task);
-    chosen_lines_ = outline_of(plan, program, inputs);
+    task_->fixed = plan;
+    task_->open = open_choices(plan, user);
   }
+  plan = options_.auto_plan ? search(facts, passes) : complete(facts);
+  plan.step.variable_stages = settle_stages(facts, *task_, plan);
   if (!options_.save_layouts.empty())
-    saved_text_ = layouts_text(plan, facts, signatures, inputs, user.rule_texts());
+    saved_text_ = layouts_text(plan, facts, task_->signatures, task_->inputs, user.rule_texts());
   return plan;
+}
+
+std::string Planner::flags_that_fit(ProgramFacts& facts) const {
+  return graphshard::flags_that_fit(facts, *task_, task_->fixed);
 }
 
 }  // namespace graphshard

@@ -6,6 +6,7 @@
 #include "cost/compared_plan.h"
 #include "passes/pass_manager.h"
 #include "sharding/import/user_layouts.h"
+#include "sharding/import/user_step.h"
 
 namespace graphshard {
 
@@ -21,10 +22,13 @@ class Planner {
   // The devices of one stage, which layouts split tensors over.
   const Mesh& stage_mesh() const { return stage_mesh_; }
 
-  // `hardware` is needed only for a search, which keeps within its memory.
+  // A search keeps within the memory of `hardware`. If there are stages, each variable has one.
   Plan plan(Program& program, ProgramFacts& facts, std::span<const EntryPoint> entries,
             UserLayouts& user, const Target& target, const Hardware& hardware,
             const PassManager& passes);
+
+  // After `plan`, for one that does not fit: the flags with which it would, or "".
+  std::string flags_that_fit(ProgramFacts& facts) const;
 
   // For --save-layouts.
   const std::string& saved_text() const { return saved_text_; }
@@ -34,11 +38,16 @@ class Planner {
   const std::vector<ComparedPlan>& compared() const { return compared_; }
 
  private:
+  OpenChoices open_choices(const Plan& plan, UserLayouts& user) const;
+  Plan search(ProgramFacts& facts, const PassManager& passes);
+  Plan complete(ProgramFacts& facts);
+
   const ShardOptions& options_;
   LayoutsFile file_;
   Mesh mesh_;
-  StepPlan step_;
+  UserStep user_step_;
   Mesh stage_mesh_;
+  std::optional<SearchTask> task_;
   std::string saved_text_;
   std::vector<std::string> chosen_lines_;
   std::vector<ComparedPlan> compared_;

@@ -312,8 +312,12 @@ class ShardPipeline {
     // A dry run's program has only the signatures.
     estimates_ = estimate(local_, CostModel(hardware_, target_),
                           options_.dry_run ? std::vector<int>() : signature_numbers(entries_));
-    if (options_.auto_plan || !options_.memory.empty())
-      check_memory(estimates_, hardware_.memory, options_.auto_plan, local_);
+    if (options_.auto_plan) {
+      check_found_plan(estimates_, hardware_.memory, local_);
+    } else if (!options_.memory.empty()) {
+      check_given_plan(estimates_, hardware_.memory, local_,
+                       [&] { return planner_.flags_that_fit(*facts_); });
+    }
   }
 
   void emit_and_write() {

@@ -132,7 +132,15 @@ class ReshardInserter {
       sharded_.define(result, layout);
       if (node.has_attr(kMarkAttr) && layouts_.is_given(result))
         bind(result, pool_.intern(layouts_.of(result)));
+      if (layouts_.is_along_sequence(result)) scatter_if_shared(result);
     }
+  }
+
+  // Else one of the users might have all of it summed, and the others only their shards.
+  void scatter_if_shared(Value result) {
+    if ((sharded_.layout_of(result)->partial_axes() & layouts_.sequence_axes().mask()) != 0 &&
+        sole_user(result) == nullptr)
+      bind(result, sharded_.with_own_units(result, layouts_.of(result)));
   }
 
   const Layout* tiling_after(const Node& bound) {
@@ -153,6 +161,7 @@ class ReshardInserter {
           {&facts_.laid_out_sizes(value), &has, element_bytes(value.type()), is_handle});
       all_replicated &= has.is_replicated();
     }
+    if (!layouts_.sequence_axes().empty()) join_sequences(node);
     const GivenLayouts::Op* given = layouts_.given_op(node);
     if (all_replicated && given == nullptr) return sharded_.split_op(node);
     const Choices::Choice& cheapest =
@@ -169,6 +178,28 @@ class ReshardInserter {
     if (rule.handler == "random") draw_initial_value_by_rows(node);
     if (rule.linearity != Linearity::kNone) delay_sums(node);
     return sharded_.split_of(node);
+  }
+
+  // An op that tensor parallelism splits takes whole sequences, as it would if none were split.
+  void join_sequences(Node& node) {
+    const uint32_t axes = layouts_.sequence_axes().mask();
+    // Terms are added up on each device first, and scattered once.
+    const auto is_term = [&](Value input) {
+      return (sharded_.layout_of(input)->partial_axes() & axes) != 0;
+    };
+    bool is_tensor_parallel = adds_up_terms(node) && std::ranges::all_of(node.inputs(), is_term);
+    for (int t = 0; t < std::ssize(tensors_); ++t) {
+      is_tensor_parallel |= !layouts_.is_along_sequence(tensor_of(node, t)) &&
+                            (tensors_[t].layout->split_axes() & axes) != 0;
+    }
+    for (int t = 0; t < std::ssize(tensors_) && is_tensor_parallel; ++t) {
+      if (!layouts_.is_along_sequence(tensor_of(node, t))) continue;
+      Layout whole = *tensors_[t].layout;
+      for (const auto& [d, split] : tensors_[t].layout->cuts()) {
+        if (split.axes.mask() == axes) whole.set(d, {});
+      }
+      tensors_[t].layout = pool_.intern(whole);
+    }
   }
 
   // At the border of a sharded update, the two sides see different layouts: the update takes a

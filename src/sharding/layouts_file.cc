@@ -19,13 +19,33 @@ std::string checksum_line(std::string_view text) {
                      crc32_z(0, reinterpret_cast<const Bytef*>(text.data()), text.size()));
 }
 
+// The keywords that came with version 3.
+bool take_step_line(LayoutsFile& file, std::string_view keyword, const LayoutsFile::Line& rest) {
+  if (keyword == "micro-batches") {
+    file.micro_batches = rest;
+  } else if (keyword == "recompute") {
+    file.recomputation = rest;
+  } else if (keyword == "pipeline") {
+    file.pipeline = rest;
+  } else if (keyword == "interleave") {
+    file.interleaving = rest;
+  } else if (keyword == "stage") {
+    file.stages.push_back(rest);
+  } else if (keyword == "shard-sequence") {
+    file.sequence_axes = rest;
+  } else {
+    return false;
+  }
+  return true;
+}
+
 // From version 2 on, a line may begin with a keyword.
 bool take_keyword_line(LayoutsFile& file, const LayoutsFile::Line& line) {
   const std::string_view text = line.text;
   const std::string_view keyword = text.substr(0, text.find_first_of(" \t"));
   const LayoutsFile::Line rest{std::string(trim(text.substr(keyword.size()))), line.number};
   // An input may be called `mesh`.
-  if (rest.text.starts_with('=')) return false;
+  if (file.version < 2 || rest.text.starts_with('=')) return false;
   if (keyword == "shard-update" || keyword == "shard-weights") {
     file.sharding = keyword == "shard-update" ? StateSharding::kUpdate : StateSharding::kWeights;
     file.sharding_axes = rest;
@@ -34,7 +54,7 @@ bool take_keyword_line(LayoutsFile& file, const LayoutsFile::Line& line) {
   } else if (keyword == "keep" || keyword == "op") {
     (keyword == "keep" ? file.kept : file.ops).push_back(rest);
   } else {
-    return false;
+    return file.version >= 3 && take_step_line(file, keyword, rest);
   }
   return true;
 }
@@ -46,11 +66,15 @@ void add_section(std::string& text, std::string_view comment, std::string_view k
     text += fmt::format("{}\n", trim(fmt::format("{} {}", keyword, line.text)));
 }
 
+void add_line(std::string& text, std::string_view comment, std::string_view keyword,
+              const std::optional<LayoutsFile::Line>& line) {
+  if (line) add_section(text, comment, keyword, {*line});
+}
+
 }  // namespace
 
 LayoutsFile LayoutsFile::parse(std::string_view text, std::string_view path) {
-  LayoutsFile file{std::string(path)};
-  bool has_keywords = false;
+  LayoutsFile file{.path = std::string(path), .version = 1};
   int number = 0;
   const std::string spaced = plain_spaces(text);
   for (const std::string_view whole : split(spaced, '\n')) {
@@ -58,11 +82,11 @@ LayoutsFile LayoutsFile::parse(std::string_view text, std::string_view path) {
     if (line.text.starts_with(kVersionLine)) {
       const std::string_view version =
           trim(std::string_view(line.text).substr(kVersionLine.size()));
-      has_keywords = version == "2";
-      if (!has_keywords && version != "1")
+      file.version = version.size() == 1 ? version[0] - '0' : 0;
+      if (file.version < 1 || file.version > kNewestVersion)
         fail_usage("{}:{}: version {} of the format needs a newer graphshard", path, number,
                    version);
-    } else if (!line.text.empty() && !(has_keywords && take_keyword_line(file, line))) {
+    } else if (!line.text.empty() && !take_keyword_line(file, line)) {
       file.rules.push_back(line);
     }
   }
@@ -70,13 +94,24 @@ LayoutsFile LayoutsFile::parse(std::string_view text, std::string_view path) {
 }
 
 std::string LayoutsFile::to_text() const {
-  std::string text = fmt::format("{}2\nmesh {}\n", kVersionLine, mesh.text);
+  std::string text = fmt::format("{}{}\nmesh {}\n", kVersionLine, version, mesh.text);
   add_section(text, kRulesHeading, "", rules);
   if (sharding == StateSharding::kUpdate)
     add_section(text, "Optimizer slots are split further.", "shard-update", {sharding_axes});
   if (sharding == StateSharding::kWeights)
     add_section(text, "Weights and slots are split further.", "shard-weights", {sharding_axes});
   add_section(text, "These are not split further.", "keep", kept);
+  if (!sequence_axes.text.empty()) {
+    add_section(text, "Activations that would be replicated are split along the sequence.",
+                "shard-sequence", {sequence_axes});
+  }
+  add_line(text, "Each device works through its rows in so many pieces.", "micro-batches",
+           micro_batches);
+  add_line(text, "Activations are computed again, but for about this share of them.", "recompute",
+           recomputation);
+  add_line(text, "This axis holds stages.", "pipeline", pipeline);
+  add_line(text, "Each stage has so many runs of layers.", "interleave", interleaving);
+  add_section(text, "The variables' stages, which the ops follow.", "stage", stages);
   add_section(text, "Ops that are split otherwise than would follow: operands -> results.", "op",
               ops);
   return text;
@@ -100,9 +135,10 @@ std::string LayoutsFile::to_saved_text() const {
 }
 
 bool LayoutsFile::is_as_saved(std::string_view text) {
-  if (!text.starts_with(fmt::format("{}2\n", kVersionLine))) return false;
+  if (!text.starts_with(kVersionLine)) return false;
   const std::string_view body = text.substr(0, text.rfind("\n#"));
   if (text.substr(body.size()) == checksum_line(body)) return true;
+  if (!text.starts_with(fmt::format("{}2\n", kVersionLine))) return false;
   try {
     return text ==
            absl::StrReplaceAll(parse(text, "").to_text(), {{kRulesHeading, kFirstRulesHeading}});

@@ -23,14 +23,28 @@ struct LayoutsFile {
 
   // Gives a UsageError of `action` the line's place.
   void read(const Line& line, const std::function<void(std::string_view)>& action) const;
+  // The same, if the file has such a line.
+  void read(const std::optional<Line>& line,
+            const std::function<void(std::string_view)>& action) const {
+    if (line) read(*line, action);
+  }
+
+  static constexpr int kNewestVersion = 3;
 
   std::string path = {};
+  int version = kNewestVersion;
   Line mesh = {};
   StateSharding sharding = StateSharding::kNone;
   Line sharding_axes = {};
   std::vector<Line> rules = {};
   std::vector<Line> kept = {};
   std::vector<Line> ops = {};
+  Line sequence_axes = {};
+  std::optional<Line> micro_batches = {};
+  std::optional<Line> recomputation = {};
+  std::optional<Line> pipeline = {};
+  std::optional<Line> interleaving = {};
+  std::vector<Line> stages = {};
 };
 
 }  // namespace graphshard

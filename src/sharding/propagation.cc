@@ -35,6 +35,7 @@ class Propagation {
     settle();
     split_dense_gradients();
     if (!given.update.axes.empty()) shard_update(given.update);
+    if (!given.sequence_axes.empty()) layouts_.split_sequences(given.sequence_axes);
   }
 
  private:

@@ -62,6 +62,8 @@ struct GivenLayouts {
   int batch_axis = -1;
   ShardedUpdate update = {};
   std::vector<Op> ops = {};
+  // Activations that these axes leave replicated are split along the sequence over them.
+  AxisList sequence_axes = {};
 };
 
 // The mesh's `data` axis, if it splits anything; else -1.
@@ -98,6 +100,12 @@ class Layouts {
   const Layout* before_update(Value value) const;
   AxisList update_axes() const { return update_axes_; }
 
+  AxisList sequence_axes() const { return sequence_axes_; }
+  // Whether the value has those axes only because it would else be replicated along them.
+  bool is_along_sequence(Value value) const {
+    return !sequence_axes_.empty() && is_along_sequence_[slot_of(value)];
+  }
+
   // Values that must be laid out alike share a slot. A variable's has the variable's number.
   uint32_t slot_of(Value value) const { return slot_of_value_[facts_.number(value)]; }
   size_t num_slots() const { return slots_.size(); }
@@ -126,6 +134,9 @@ class Layouts {
   void add_major_axis(const Layouts& probe, AxisList axis);
   void cut_into_micro_batches(const GivenLayouts& given);
 
+  // In sequence_parallel.cc.
+  void split_sequences(AxisList axes);
+
   // The containers' come first.
   struct Slot {
     static constexpr int kMostDimensions = 64;  // Later ones stay unsplit.
@@ -144,6 +155,8 @@ class Layouts {
   std::vector<uint32_t> slot_of_value_;
   std::vector<Cause> causes_;
   absl::flat_hash_map<const Node*, GivenLayouts::Op> ops_;
+  AxisList sequence_axes_;
+  std::vector<bool> is_along_sequence_;  // By slot.
   AxisList update_axes_;
   std::vector<ShardedUpdate::Part> parts_;
   std::vector<const Layout*> plain_layouts_;  // By slot; empty unless the update is sharded.

@@ -223,6 +223,16 @@ ShardedUpdate TrainingState::sharded_update(StateSharding sharding) const {
   return update;
 }
 
+Layout parked_layout(const StaticShape& shape, const Mesh& mesh) {
+  constexpr int64_t kSmallestParked = 4096;
+  Layout layout;
+  if (shape.num_elements() < kSmallestParked || !shape.dims) return layout;
+  const auto longest = std::ranges::max_element(*shape.dims);
+  if (*longest >= mesh.num_devices())
+    layout.set(static_cast<int>(longest - shape.dims->begin()), {mesh.splitting_axes()});
+  return layout;
+}
+
 GivenLayouts with_sharded_state(ProgramFacts& facts, const Mesh& mesh, GivenLayouts given,
                                 const UpdateRequest& request) {
   given.update = {};
@@ -231,7 +241,9 @@ GivenLayouts with_sharded_state(ProgramFacts& facts, const Mesh& mesh, GivenLayo
                            [&](const auto& t) { return facts.number(t.subject); });
   std::ranges::stable_sort(given.variables, {}, &GivenLayouts::Given<int>::subject);
   if (request.sharding == StateSharding::kNone) return given;
+  const AxisList sequence_axes = std::exchange(given.sequence_axes, {});
   const Layouts plain(facts, mesh, given);
+  given.sequence_axes = sequence_axes;
   given.update = TrainingState(facts, mesh, given, plain, request).sharded_update(request.sharding);
   return given;
 }

@@ -73,6 +73,10 @@ class TrainingState {
   std::vector<int> loop_slots_;
 };
 
+// For a variable that only the checkpoint has, such as a slot in a serving model, which is not
+// worth a copy on each device.
+Layout parked_layout(const StaticShape& shape, const Mesh& mesh);
+
 // `given`, with the update sharded. This propagates layouts once, to see what they leave repeated.
 GivenLayouts with_sharded_state(ProgramFacts& facts, const Mesh& mesh, GivenLayouts given,
                                 const UpdateRequest& request);

@@ -218,7 +218,7 @@ def test_an_edited_file_splits_single_ops(graphshard, small, tmp_path):
         ("shard-update rows", 2, "plan:3: the layout 'rows' names the axis 'rows'"),
         ("keep w9", 1, "'w9' matches no variable"),
         ("mesh data=two", 2, "plan:3: the mesh"),
-        ("graphshard layouts 3", 2, "needs a newer graphshard"),
+        ("graphshard layouts 4", 2, "needs a newer graphshard"),
     ],
 )
 def test_a_bad_line_is_named(graphshard, small, tmp_path, line, status, message):

@@ -28,18 +28,6 @@ void add_checkpoint_keys(Function& restore, std::vector<Variable>& variables) {
   }
 }
 
-// A variable that only the checkpoint has, such as a slot in a serving model, is not worth a copy
-// on each device.
-Layout parked(const StaticShape& shape, const Mesh& mesh) {
-  constexpr int64_t kSmallestParked = 4096;
-  Layout layout;
-  if (shape.num_elements() < kSmallestParked || !shape.dims) return layout;
-  const auto longest = std::ranges::max_element(*shape.dims);
-  if (*longest >= mesh.num_devices())
-    layout.set(static_cast<int>(longest - shape.dims->begin()), {mesh.splitting_axes()});
-  return layout;
-}
-
 }  // namespace
 
 UserLayouts::UserLayouts(const ShardOptions& options, const LayoutsFile& file, const Mesh& mesh)
@@ -51,6 +39,11 @@ UserLayouts::UserLayouts(const ShardOptions& options, const LayoutsFile& file, c
   for (const LayoutsFile::Line& line : file.kept) kept_.emplace_back(line.text);
   file.read(file.sharding_axes, [&](std::string_view text) {
     update_.axes = AxisList::of_mask(Layout::parse(text, mesh).split_axes());
+  });
+  file.read(file.sequence_axes, [&](std::string_view text) {
+    if (text.empty() && file.sequence_axes.number != 0)
+      fail_usage("shard-sequence needs the axis that splits the weights");
+    sequence_axes_ = AxisList::of_mask(Layout::parse(text, mesh).split_axes());
   });
   update_.sharding = std::max(file.sharding, options.shard_weights  ? StateSharding::kWeights
                                              : options.shard_update ? StateSharding::kUpdate
@@ -143,7 +136,7 @@ void UserLayouts::resolve_variables(Program& program, const ProgramFacts& facts,
     const StaticShape shape = facts.element(v).static_shape();
     if (rule == kNoRule) {
       if (!facts.containers().stays_whole(v))
-        given.variables.push_back({v, parked(shape, mesh_), {LayoutSource::Kind::kUnused}});
+        given.variables.push_back({v, parked_layout(shape, mesh_), {LayoutSource::Kind::kUnused}});
       continue;
     }
     const Layout& layout = rules_.layout_for(rule, variable.name, shape);
@@ -160,6 +153,7 @@ GivenLayouts UserLayouts::resolve(Program& program, ProgramFacts& facts,
                                   std::span<const EntryPoint> entries) {
   GivenLayouts given;
   given.batch_axis = batch_axis_of(mesh_);
+  given.sequence_axes = sequence_axes_;
   std::vector<std::string_view> names;
   for (size_t e = 0; e < entries.size(); ++e) {
     for (size_t i = 0; i < entries[e].inputs.size(); ++i) {

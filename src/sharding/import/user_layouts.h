@@ -49,6 +49,7 @@ class UserLayouts {
   bool has_checkpoint_keys_ = false;
   OpRules ops_;
   UpdateRequest update_;
+  AxisList sequence_axes_;
   std::vector<NamePattern> kept_;
 };
 

@@ -1,0 +1,15 @@
+// Makes a plan fit in memory without a search for other layouts.
+#pragma once
+
+#include "autoshard/contest.h"
+
+namespace graphshard {
+
+// The plan that keeps the greatest share of its activations and still fits, or without any
+// recomputation if it fits so. If none does, the one that keeps fewest.
+Plan with_least_recomputation(Contest& contest, Plan plan);
+
+// The flags with which the plan would fit, or "" if there are none.
+std::string flags_that_fit(ProgramFacts& facts, const SearchTask& task, const Plan& plan);
+
+}  // namespace graphshard
