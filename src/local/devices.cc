@@ -70,8 +70,8 @@ void insert_transfers(LocalProgram& program) {
     for (Node* user : region->body().nodes()) {
       for (int i = 0; i < user->num_inputs() && !user->is(kSendRecvOp); ++i) {
         const Value sent = user->input(i);
-        const DeviceSet from = devices_of(*sent.node);
-        const DeviceSet to = devices_of(*user);
+        const DeviceSet from = devices_holding(sent);
+        const DeviceSet to = devices_taking(*user, i);
         if (from.includes(to)) continue;
         Value& value = received[{sent, to.axes.key(), to.place}];
         if (!value) {
@@ -80,6 +80,9 @@ void insert_transfers(LocalProgram& program) {
                           {{"axes", attr::integers(from.axes.to_vector())},
                            {"source", attr::integer(from.place)}});
           set_devices(*value.node, to);
+          program.give_shape(value, sent);
+          if (const std::optional<double> bytes = program.bytes_of(sent))
+            value.node->set_attr(kBytesAttr, attr::integer(std::llround(std::min(*bytes, 1e18))));
         }
         user->set_input(i, value);
       }

@@ -166,7 +166,8 @@ class SourceWork {
 
   void visit(Node& node) {
     const auto is_size = [&](Value input) {
-      return is_small_number(*input.node) || sizes_.contains(input.node);
+      return is_small_number(*input.node) || sizes_.contains(input.node) ||
+             (is_function_arg(*input.node) && input.node->has_attr(kGivesSizesAttr));
     };
     const std::span<const Value> inputs = node.inputs();
     if (inputs.empty() || !node.controls().empty() ||
@@ -186,7 +187,7 @@ class SourceWork {
  private:
   bool is_replicated_input(const Node& node) const {
     return (is_entry_ && is_function_arg(node)) || node.has_attr(kOnceAttr) ||
-           views_.contains(&node);
+           node.has_attr(kStreamedAttr) || views_.contains(&node);
   }
 
   void mark_with_sources(Node& root) {
@@ -241,6 +242,17 @@ void mark_host_work(LocalProgram& program) {
     if (is_collective(*node)) mark_ranges_of_pieces(*node);
     if (const int variable = variable_number(*node); variable >= 0 && is_on_host)
       program.variables[variable].variable.is_on_host = true;
+  }
+}
+
+void stream_inputs(Node& loop) {
+  const std::vector<Node*>& args = regions_of(loop)[0]->args();
+  for (int i = 1; i < loop.num_inputs(); ++i) {
+    if (is_function_arg(*loop.input(i).node)) {
+      mark(*args[i], kStreamedAttr);
+    } else if (loop.input(i).type() == DataType::kInt64 && (i == 1 || i >= num_carried(loop))) {
+      mark(*args[i], kGivesSizesAttr);
+    }
   }
 }
 

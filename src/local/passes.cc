@@ -6,8 +6,12 @@
 #include "local/host_steps.h"
 #include "local/host_work.h"
 #include "local/memory_order.h"
+#include "local/micro_batches/loops.h"
+#include "local/micro_batches/time_axis.h"
 #include "local/pacing.h"
 #include "local/recompute/recompute.h"
+#include "local/stages/assignment.h"
+#include "local/stages/pipeline.h"
 #include "local/write_phases.h"
 #include "support/error.h"
 
@@ -65,10 +69,17 @@ LocalProgram& require_schedule(LocalProgram& program) {
 }
 
 constexpr LocalPass kRewritingPasses[] = {
-    {"recompute", "Compute activations again in the backward pass, in place of keeping them",
-     [](LocalProgram& program, const Target&) { recompute_activations(program); }},
     {"hoist-collectives", "Take collectives out of loops",
      [](LocalProgram& program, const Target&) { move_collectives_out_of_loops(program); }},
+    {"separate-time", "Part the collectives over micro-batches from those over devices",
+     [](LocalProgram& program, const Target&) { separate_time_from_devices(program); }},
+    {"assign-stages", "Give each node and each variable a stage of the pipeline", assign_stages},
+    {"loop-micro-batches", "Turn the micro-batches into loops, and their sums into accumulators",
+     loop_over_micro_batches},
+    {"recompute", "Compute activations again in the backward pass, in place of keeping them",
+     [](LocalProgram& program, const Target&) { recompute_activations(program); }},
+    {"pipeline-loops", "Have the stages of such a loop work on different micro-batches",
+     pipeline_loops},
     {"order-writes", "Put barriers between writes and the ops that may fail",
      [](LocalProgram& program, const Target&) { separate_writes_from_failures(program); }},
 };

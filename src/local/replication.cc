@@ -32,7 +32,9 @@ void state_varying_axes(Node& node, std::vector<int64_t> masks) {
 
 // A value's mask only gains axes, so each edge is followed a few times at most.
 Replication::Replication(const LocalProgram& program)
-    : program_(program), mesh_(program.mesh), all_axes_(mesh_.splitting_axes().mask()) {
+    : program_(program),
+      mesh_(program.mesh),
+      all_axes_(mesh_.splitting_axes().mask() | mesh_.time_axis().mask()) {
   for (const Entry& entry : program.entries) add_region(*entry.function, nullptr);
   for (const Region& region : regions_) {
     for (Node* node : region.nodes) add_sources(*node);
@@ -87,7 +89,7 @@ void Replication::add_sources(Node& node) {
   } else if (node.is("VarHandleOp") && variable_number(node) >= 0) {
     add_to_outputs(node, program_.variables[variable_number(node)].layout.split_axes());
   } else if (node.is_stateful() && draws(declared_effect(node))) {
-    add_to_outputs(node, all_axes_);
+    add_to_outputs(node, mesh_.splitting_axes().mask());
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "analysis/result_sets.h"
 #include "local/devices.h"
+#include "local/host_work.h"
 
 namespace graphshard {
 namespace {
@@ -46,11 +47,12 @@ class Scheduler {
     Kind kind;
     int round;
     DeviceSet devices;
+    bool is_task;  // It is a segment of its own, so that no other stage waits for more.
   };
 
   // Segments of two device sets share a round only if neither needs the other.
   static bool crosses_sets(const Slot& source, const Slot& user) {
-    return source.devices != user.devices && source.kind == Kind::kSegment &&
+    return (source.devices != user.devices || source.is_task) && source.kind == Kind::kSegment &&
            user.kind == Kind::kSegment;
   }
   static int gap(const Slot& source, const Slot& user) {
@@ -64,7 +66,8 @@ class Scheduler {
     });
     places_[node.id()] = slots_.size();
     slots_.push_back({&node, first_source, static_cast<uint32_t>(sources_.size()), step_kind(node),
-                      bucket_rounds_.empty() ? 0 : bucket_rounds_[node.id()], devices_of(node)});
+                      bucket_rounds_.empty() ? 0 : bucket_rounds_[node.id()], devices_of(node),
+                      node.has_attr(kLagAttr)});
   }
 
   std::span<const uint32_t> sources_of(const Slot& slot) const {
@@ -127,7 +130,7 @@ class Scheduler {
                     own.kind,
                     -needs.sets().size(needed_by),
                     needed_by,
-                    is_joint ? i : 0,
+                    is_joint || own.is_task ? i + 1 : 0,
                     collectives ? fusion_key(*own.node) : FusionKey(),
                     own.devices.axes.key(),
                     own.devices.place};
@@ -157,7 +160,10 @@ FusionKey fusion_key(const Node& node) {
 bool spans_devices(const Node& owner) {
   if (has_regions(owner) && owner.has_attr(kGroupsAttr)) return true;
   for (Function* region : regions_of(owner)) {
+    const std::string_view devices = owner.attr(kDevicesAttr).bytes();
     for (const Node* node : region->body().nodes()) {
+      if (node->has_attr(kDevicesAttr) && node->attr(kDevicesAttr).bytes() != devices) return true;
+      if (node->has_attr(kStreamedAttr)) return true;
       if (is_collective(*node) || node->has_attr(kOnceAttr) || spans_devices(*node)) return true;
     }
   }
@@ -166,6 +172,12 @@ bool spans_devices(const Node& owner) {
     return has_regions(owner) && input.type() == DataType::kResource &&
            input.node->has_attr(kOnceAttr);
   });
+}
+
+bool is_pipeline(const Node& loop) {
+  return loop.has_attr(kMicroBatchesAttr) &&
+         std::ranges::any_of(regions_of(loop)[0]->body().nodes(),
+                             [](const Node* node) { return node->has_attr(kLagAttr); });
 }
 
 bool is_rematerialized(const Node& node) {

@@ -15,6 +15,9 @@ FusionKey fusion_key(const Node& node);
 // Whether a loop or a conditional has something in it that the devices must do together.
 bool spans_devices(const Node& owner);
 
+// Whether it is a loop of micro-batches whose body is tasks.
+bool is_pipeline(const Node& loop);
+
 // Nodes that are made anew wherever they are needed, rather than passed around.
 bool is_rematerialized(const Node& node);
 

@@ -40,7 +40,7 @@ void verify_communication(const Node& node, const Mesh& mesh) {
     fail_at(node, "its replica groups must name each of its {} places once", places);
   if (node.is(kSendRecvOp)) {
     const DeviceSet senders{axes_of(node), static_cast<int>(node.attr("source").integer())};
-    if (devices_of(*node.input(0).node) != senders)
+    if (devices_holding(node.input(0)) != senders)
       fail_at(node, "its source is not the device set of its operand");
   } else if ((axes_of(node).mask() & devices_of(node).axes.mask()) != 0) {
     fail_at(node, "its axes lead out of its device set");
@@ -61,8 +61,9 @@ void verify_local_node(Node& node, const LocalProgram& program) {
 }
 
 void verify_operands_are_there(const Node& node) {
-  for (const Value input : node.inputs()) {
-    if (!node.is(kSendRecvOp) && !devices_of(*input.node).includes(devices_of(node)))
+  for (int i = 0; i < node.num_inputs(); ++i) {
+    const Value input = node.input(i);
+    if (!node.is(kSendRecvOp) && !devices_holding(input).includes(devices_taking(node, i)))
       fail_at(node, "its operand '{}' is on other devices, and is not sent", input.name());
   }
 }

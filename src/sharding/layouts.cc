@@ -3,6 +3,26 @@
 #include "support/error.h"
 
 namespace graphshard {
+namespace {
+
+// What is given says how the devices split an op. It is cut in time as its tensors are.
+GivenLayouts::Op within_micro_batch(GivenLayouts::Op op, const Layouts& layouts) {
+  const AxisList time = layouts.mesh().time_axis();
+  const Rule& rule = layouts.facts().rule(*op.node);
+  for (int t = 0; t < std::ssize(rule.tensors) && !time.empty(); ++t) {
+    for (const auto& [d, split] : layouts.of(tensor_of(*op.node, t)).cuts()) {
+      const int factor = rule.factor_of(t, d);
+      if (factor == kWhole || !split.axes.starts_with(time)) continue;
+      std::vector<int64_t> axes = op.axes[factor].axes.to_vector();
+      axes.insert(axes.begin(), time[0]);
+      op.axes[factor].axes = AxisList::of(axes);
+      return op;
+    }
+  }
+  return op;
+}
+
+}  // namespace
 
 int batch_axis_of(const Mesh& mesh) {
   const int axis = mesh.find_axis("data");
@@ -23,7 +43,8 @@ const GivenLayouts::Op* Layouts::given_op(const Node& node) const {
 
 void Layouts::give_ops(std::span<const GivenLayouts::Op> ops) {
   ops_.clear();
-  for (const GivenLayouts::Op& op : ops) ops_.insert_or_assign(op.node, op);
+  for (const GivenLayouts::Op& op : ops)
+    ops_.insert_or_assign(op.node, within_micro_batch(op, *this));
 }
 
 bool Layouts::may_split_variable(int variable, int dimension) const {

@@ -381,6 +381,8 @@ class Propagation {
 Layouts::Layouts(ProgramFacts& facts, const Mesh& mesh, const GivenLayouts& given)
     : facts_(facts), mesh_(mesh), update_axes_(given.update.axes), parts_(given.update.parts) {
   Propagation(*this).run(given);
+  const AxisList time = mesh.time_axis();
+  if (!time.empty() && given.batch_axis != time[0]) cut_into_micro_batches(given);
   give_ops(given.ops);
 }
 

@@ -29,20 +29,26 @@ void print_shards(LocalRegion& region, Value marked) {
   std::vector<std::string> labels;
   for (int device = 0; device < all.mesh.num_devices(); ++device) {
     std::vector<std::string> place;
-    for (int axis = 0; axis < std::ssize(all.mesh.axes()); ++axis) {
+    for (int axis = 0; axis < std::ssize(all.target.mesh.axes()); ++axis) {
+      if (axis == all.options.step.stage_axis) continue;
       place.push_back(
           fmt::format("{}={}", all.mesh.axes()[axis].name, all.mesh.coordinate(device, axis)));
     }
     labels.push_back(
         fmt::format("{} on {} ({}), layout {}:", printable(marked.node->attr(kPrintAttr).string()),
-                    all.target.devices[device], join(place, ","), layout.to_string(all.mesh)));
+                    all.options.step.has_stages() ? "its stage" : all.target.devices[device],
+                    join(place, ","), layout.to_string(all.mesh)));
   }
   const Value device = b.scalar(b.shard_index(all.mesh.splitting_axes()));
   const Value label = b.op("GatherV2", {b.strings(labels), device, b.integer(0)});
   const Value shard = region.get(marked, all.sharded.pool->intern(layout));
   const Value text = b.op("StringFormat", {b.op("Shape", {shard}), shard},
                           {{"template", attr::string("shape %s\n%s")}});
-  const Value line = b.op("StringJoin", {label, text}, {{"separator", attr::string(" ")}});
+  std::vector<Value> words = {label, text};
+  if (const AxisList time = all.mesh.time_axis(); (layout.split_axes() & time.mask()) != 0)
+    words.insert(words.begin() + 1,
+                 {b.string("micro-batch"), b.op("AsString", {b.scalar(b.shard_index(time))})});
+  const Value line = b.op("StringJoin", words, {{"separator", attr::string(" ")}});
   region.local().add_control_result(b.node("PrintV2", {line}));
 }
 

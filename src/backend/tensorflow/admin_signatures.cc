@@ -1,6 +1,7 @@
 #include "backend/tensorflow/admin_signatures.h"
 
 #include "ir/builder.h"
+#include "local/devices.h"
 #include "support/error.h"
 
 namespace graphshard {
@@ -47,6 +48,7 @@ void fill_free_entry(LocalProgram& program) {
     Node* destroy =
         b.node("DestroyResourceOp", {entry.body().add_copy(*handle, handle->name())->output()});
     if (handle->has_attr(kOnceAttr)) destroy->set_attr(kOnceAttr, attr::boolean(true));
+    set_devices(*destroy, devices_of(*handle));
     entry.add_control_result(destroy);
   }
 }

@@ -173,9 +173,7 @@ void DeviceOrder::advance_to(size_t step) {
   }
 }
 
-void DeviceOrder::add_segment(const std::vector<Node*>& calls) {
-  append(slots_[step_], filtered(calls, [](const Node* call) { return call != nullptr; }));
-}
+void DeviceOrder::add_segment(const std::vector<Node*>& calls) { append(slots_[step_], calls); }
 
 void DeviceOrder::add_collective(const std::vector<PerDevice>& results, size_t first_id) {
   Slot& slot = slots_[step_];

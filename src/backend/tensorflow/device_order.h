@@ -20,7 +20,6 @@ class DeviceOrder {
 
   // Before each step is emitted, and after the last.
   void advance_to(size_t step);
-  // `calls` has null for the devices that do not run the segment.
   void add_segment(const std::vector<Node*>& calls);
   // The collective's nodes are those from `first_id` on.
   void add_collective(const std::vector<PerDevice>& results, size_t first_id);

@@ -3,7 +3,6 @@
 #include "analysis/compiled.h"
 #include "backend/tensorflow/compiled_groups.h"
 #include "backend/tensorflow/repeats.h"
-#include "local/devices.h"
 #include "local/host_steps.h"
 #include "local/host_work.h"
 
@@ -40,8 +39,7 @@ RegionEmitter::RegionEmitter(Emitter& emitter, Function& region, Graph& into, st
       team_(std::move(team)),
       needs_(region) {}
 
-std::vector<int> RegionEmitter::running(const Node& node) const {
-  const DeviceSet set = devices_of(node);
+std::vector<int> RegionEmitter::members(DeviceSet set) const {
   return filtered(team_, [&](int device) { return set.contains(target_.mesh, device); });
 }
 
@@ -73,7 +71,8 @@ void RegionEmitter::emit(const std::vector<PerDevice>& args, Value ticket) {
   for (size_t s = 0, segment = 0; s < steps.size(); ++s) {
     if (order_) order_->advance_to(s);
     if (steps[s].kind == Step::Kind::kSegment) {
-      const std::vector<Node*> calls = emit_segment(segments[segment], takes_handles[segment]);
+      std::vector<Node*> calls = emit_segment(segments[segment], takes_handles[segment]);
+      std::erase(calls, nullptr);
       if (lock) lock->note_emitted(s, calls, calls);
       if (order_) order_->add_segment(calls);
       ++segment;
@@ -131,13 +130,15 @@ const PerDevice& RegionEmitter::values_of(Value value) {
   if (const auto known = values_.find(value); known != values_.end()) return known->second;
   const Node& node = *value.node;
   if (node.is(kShardIndexOp)) return shard_indices(axes_of(node));
-  PerDevice made;
-  for (int device = 0; device < target_.num_devices() && node.is("VarHandleOp"); ++device) {
-    made.push_back(emitter_.segments_.make_handle(node, device, builder_.graph())->output());
-    emitter_.library_.place(*made.back().node, device);
+  PerDevice made(target_.num_devices());
+  if (!names_variable(node)) {
+    made.assign(made.size(), builder_.constant(node.attr("value").tensor().bytes()));
+    return values_[value] = std::move(made);
   }
-  if (made.empty())
-    made.assign(target_.num_devices(), builder_.constant(node.attr("value").tensor().bytes()));
+  for (const int device : running(node)) {
+    made[device] = emitter_.segments_.make_handle(node, device, builder_.graph())->output();
+    emitter_.library_.place(*made[device].node, device);
+  }
   return values_[value] = std::move(made);
 }
 
@@ -189,8 +190,8 @@ std::vector<bool> RegionEmitter::emit_handles(const std::vector<Segment>& segmen
   for (const Segment& segment : segments) ++repeats[segment.form];
   std::vector<bool> takes_handles;
   // Each GPU has its own copy of a function that names a variable on the host, so those stand
-  // apart.
-  std::array<std::vector<Node*>, 2> groups;
+  // apart, as those of each stage do.
+  std::map<std::tuple<bool, uint32_t, int>, std::vector<Node*>> groups;
   const auto is_on_host = [](const Node* handle) { return handle->has_attr(kOnHostAttr); };
   for (const Segment& segment : segments) {
     takes_handles.push_back(repeats[segment.form] > 1 ||
@@ -198,16 +199,16 @@ std::vector<bool> RegionEmitter::emit_handles(const std::vector<Segment>& segmen
                             !emitter_.segments_.has_even_variables(segment));
     for (Node* handle : segment.handles) {
       if (takes_handles.back() && values_.try_emplace(handle->output()).second)
-        groups[is_on_host(handle) ? 1 : 0].push_back(handle);
+        groups[{is_on_host(handle), devices_of(*handle).axes.key(), devices_of(*handle).place}]
+            .push_back(handle);
     }
   }
-  for (const std::vector<Node*>& handles : groups) {
-    if (handles.empty()) continue;
+  for (const auto& [key, handles] : groups) {
     const std::vector<Function*> makers = emitter_.segments_.handle_makers(handles);
-    std::vector<Node*> calls;
-    for (int device = 0; device < target_.num_devices(); ++device) {
+    std::vector<Node*> calls(target_.num_devices());
+    for (const int device : running(*handles[0])) {
       Builder b = on(device);
-      calls.push_back(emitter_.library_.call(b, *makers[device], {}));
+      calls[device] = emitter_.library_.call(b, *makers[device], {});
     }
     for (int i = 0; i < std::ssize(handles); ++i)
       values_[handles[i]->output()] = outputs_of(calls, i);

@@ -6,6 +6,7 @@
 #include "backend/tensorflow/device_order.h"
 #include "backend/tensorflow/emitter.h"
 #include "backend/tensorflow/state_lock.h"
+#include "local/devices.h"
 #include "local/schedule.h"
 
 namespace graphshard {
@@ -30,8 +31,9 @@ class RegionEmitter {
 
  private:
   Builder on(int device) const { return builder_.on(target_.devices[device]); }
-  // Those of the team that run the node.
-  std::vector<int> running(const Node& node) const;
+  // Those of the team that are in the set, or that run the node.
+  std::vector<int> members(DeviceSet set) const;
+  std::vector<int> running(const Node& node) const { return members(devices_of(node)); }
   // Valid until the next call.
   const PerDevice& values_of(Value value);
   const PerDevice& shard_indices(AxisList axes);

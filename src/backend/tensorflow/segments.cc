@@ -1,5 +1,6 @@
 #include "backend/tensorflow/segments.h"
 
+#include "local/devices.h"
 #include "local/schedule.h"
 
 namespace graphshard {
@@ -35,6 +36,7 @@ uint32_t SegmentReader::spelt_form(const Node& node) {
   std::string form;
   append_text(form, node.op());
   for (const Attr& attr : node.attrs()) {
+    if (attr.key == kDevicesAttr) continue;  // Stages may share a function.
     append_text(form, attr.key);
     append_text(form, attr.value.bytes());
   }

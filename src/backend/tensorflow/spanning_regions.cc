@@ -2,7 +2,6 @@
 // their own would wait for one another. A conditional is Switch and Merge nodes: TensorFlow's own
 // lowering of an If would bring all results to one device.
 #include "backend/tensorflow/region_emitter.h"
-#include "local/devices.h"
 
 namespace graphshard {
 namespace {
@@ -16,6 +15,12 @@ Value branch_taken(Builder& b, const Node& conditional, Value index) {
   const Value last = b.integer(std::ssize(regions_of(conditional)) - 1);
   return b.op("SelectV2",
               {b.op("Less", {index, b.integer(0)}), last, b.op("Minimum", {index, last})});
+}
+
+// A write must not overtake a read of the iteration before. A pipeline has no writes, and keeps
+// its own order. There, an iteration lasts on each stage until the last stage has sent its part.
+int open_iterations(const Node& loop, const LocalProgram& program) {
+  return is_pipeline(loop) ? program.step.num_stages(program.mesh) + 2 : 1;
 }
 
 }  // namespace
@@ -56,11 +61,12 @@ Value RegionEmitter::agreed_condition(const Node& owner, const PerDevice& condit
 
 RegionEmitter::Span RegionEmitter::emit_loop(Node& loop, Value ticket) {
   Function& body = *emitter_.library_.output().add_function("graphshard_loop_body");
-  const std::vector<int> devices = running(loop);
+  std::vector<std::vector<int>> holders;  // By operand.
   std::vector<Value> operands;
   std::vector<PerDevice> args;
   std::vector<size_t> first_operand;
   for (int i = 0; i < loop.num_inputs(); ++i) {
+    const std::vector<int>& devices = holders.emplace_back(members(devices_taking(loop, i)));
     PerDevice values = values_of(loop.input(i));
     deliver(values);
     if (i == 0) values.assign(values.size(), agreed_condition(loop, values));
@@ -93,6 +99,7 @@ RegionEmitter::Span RegionEmitter::emit_loop(Node& loop, Value ticket) {
   RegionEmitter inner(emitter_, region, body.body(), "body", indices, Role::kLoopBody, team_);
   inner.emit(args, inner_ticket);
   for (int i = 0; i < loop.num_inputs(); ++i) {
+    const std::vector<int>& devices = holders[i];
     PerDevice next = i < loop.num_outputs() ? inner.result(i) : args[i];
     if (i == 0) next[devices[0]] = inner.agreed_condition(loop, next);
     for (size_t k = 0; k < first_operand[i + 1] - first_operand[i]; ++k)
@@ -106,11 +113,12 @@ RegionEmitter::Span RegionEmitter::emit_loop(Node& loop, Value ticket) {
       "While", operands,
       {{"body", attr::function({body.name()})},
        {"cond", attr::function({emitter_.library_.first_argument(types_of(operands)).name()})},
-       {"parallel_iterations", attr::integer(1)},
+       {"parallel_iterations", attr::integer(open_iterations(loop, emitter_.program_))},
        {"_lower_using_switch_merge", attr::boolean(true)}});
   let_shapes_change(*made);
   wait_for(loop.controls(), made);
   for (int i = 0; i < loop.num_outputs(); ++i) {
+    const std::vector<int>& devices = holders[i];
     PerDevice& values = values_[loop.output(i)];
     values.resize(target_.num_devices());
     const size_t count = first_operand[i + 1] - first_operand[i];
@@ -147,7 +155,6 @@ RegionEmitter::Span RegionEmitter::emit_conditional(Node& conditional, Value tic
   const std::vector<Function*> branches = regions_of(conditional);
   std::vector<PerDevice> args;
   for (const Value input : conditional.inputs().subspan(1)) args.push_back(values_of(input));
-  const std::vector<int> devices = running(conditional);
   const Value index = agreed_condition(conditional, values_of(conditional.input(0)));
   // TensorFlow moves a switch to the device of the tensor that it passes on.
   const Value passed = target_.has_gpus ? builder_.integer(0) : index;
@@ -166,6 +173,7 @@ RegionEmitter::Span RegionEmitter::emit_conditional(Node& conditional, Value tic
     inner.emit(args, ticket);
     for (int r = 0; r < conditional.num_outputs(); ++r) {
       const PerDevice values = inner.result(r);
+      const std::vector<int> devices = members(devices_holding(conditional.output(r)));
       const bool stays_put = values[devices[0]].type() == DataType::kResource;
       for (const int device : devices) {
         arms[r][device].push_back(
@@ -179,7 +187,7 @@ RegionEmitter::Span RegionEmitter::emit_conditional(Node& conditional, Value tic
   for (int r = 0; r < conditional.num_outputs(); ++r) {
     PerDevice& merged = values_[conditional.output(r)];
     merged.resize(target_.num_devices());
-    for (const int device : devices)
+    for (const int device : members(devices_holding(conditional.output(r))))
       merged[device] = builder_.on(arms[r][device][0].node->device()).op("Merge", arms[r][device]);
   }
   return {pick, builder_.node("Identity", {builder_.op("Merge", ends)})};

@@ -135,4 +135,9 @@ Node* run_on_some_devices(LocalBuilder& b, Size turn, const std::vector<Value>& 
                 {{"branches", attr::functions(branches)}, {"Tout", attr::types(types)}});
 }
 
+int stage_of_variable(const OpPartitioner& n, Value handle) {
+  const int variable = variable_number(*handle.node);
+  return variable < 0 ? StepPlan::kOpen : n.region().partitioning().options.step.stage_of(variable);
+}
+
 }  // namespace graphshard

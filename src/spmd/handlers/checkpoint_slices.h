@@ -72,4 +72,7 @@ Node* run_on_some_devices(LocalBuilder& b, Size turn, const std::vector<Value>& 
                           std::vector<DataType> types,
                           const std::function<Node*(Builder&, const std::vector<Value>&)>& work);
 
+// The stage that the plan gives the variable of a handle; kOpen if it is no such handle.
+int stage_of_variable(const OpPartitioner& n, Value handle);
+
 }  // namespace graphshard

@@ -144,7 +144,9 @@ void draw_by_rows(OpPartitioner& n) {
     shape[along] = n.extent(result, along);
     n.set_elements(0, shape);
   }
-  const bool has_copies = layout.split_axes() != n.mesh().splitting_axes().mask();
+  // A stateless twin can be run again, for another micro-batch or for the backward pass.
+  const bool has_copies = layout.split_axes() != n.mesh().splitting_axes().mask() ||
+                          !n.region().partitioning().options.step.is_plain();
   if (node.is_stateful() ? !is_seeded(node) && !has_copies : along < 0) {
     Node* local = n.run_kernel();
     if (!node.is_stateful()) return;

@@ -25,19 +25,28 @@ class Restorer {
     for (int device = 0; device < std::ssize(turns); ++device)
       turns[device] = readers_[device] == device ? 0 : 1;
     num_readers_ = std::ranges::count(turns, 0);
-    if (num_readers_ > 1) turn_ = b_.per_shard(n.mesh().splitting_axes(), turns);
+    const Partitioning& all = n.region().partitioning();
+    const bool has_distant_stages =
+        all.options.step.has_stages() && all.target.hosts.front() != all.target.hosts.back();
+    reads_once_ = num_readers_ == 1 && (!has_distant_stages || all.facts.runs_once(n.node()));
+    if (!reads_once_) turn_ = b_.per_shard(n.mesh().splitting_axes(), turns);
   }
 
   void run() {
     n_.results.resize(n_.node().num_outputs());
     SliceList batch;
     double bytes = 0;
-    for (const Listed& listed : listed_tensors(n_.node(), n_.results.size())) {
+    const std::vector<int> stages = stages_of_results();
+    const auto stage = [&](const Listed& listed) { return stages[listed.index]; };
+    auto all = listed_tensors(n_.node(), n_.results.size());
+    std::ranges::stable_sort(all, {}, stage);
+    for (const Listed& listed : all) {
       const int tensor = n_.result_tensor(listed.index);
       const Layout& layout = n_.layout(tensor);
       // On CPUs, a replicated variable goes on in the memory that it was read into.
       const bool is_passing = feeds_gpus_ || !layout.is_replicated();
-      if (is_passing && bytes > 0 && bytes + n_.total_bytes(tensor) > kBatchBytes) {
+      const bool is_full = is_passing && bytes > 0 && bytes + n_.total_bytes(tensor) > kBatchBytes;
+      if (is_full || (!batch.empty() && stage(batch.back().listed) != stage(listed))) {
         read(std::exchange(batch, {}));
         bytes = 0;
       }
@@ -49,6 +58,18 @@ class Restorer {
   }
 
  private:
+  // Each stage reads its own variables.
+  std::vector<int> stages_of_results() const {
+    std::vector<int> stages(n_.results.size(), StepPlan::kOpen);
+    for (Use use : data_uses(n_.node())) {
+      const int result = use.value().index;
+      while (is_identity(*use.user) && !use.user->uses().empty()) use = use.user->uses()[0];
+      if (use.user->num_inputs() > 0)
+        stages[result] = std::max(stages[result], stage_of_variable(n_, use.user->input(0)));
+    }
+    return stages;
+  }
+
   // A little is sooner read again than passed on.
   static bool is_worth_sharing(OpPartitioner& n) {
     constexpr double kMostReadAgainForGpus = 1 << 20;
@@ -65,8 +86,12 @@ class Restorer {
     std::iota(readers.begin(), readers.end(), 0);
     if (!is_worth_sharing(n)) return readers;
     absl::flat_hash_map<std::string_view, int64_t> firsts;
-    for (int64_t& reader : readers)
-      reader = firsts.try_emplace(all.target.hosts[reader], reader).first->second;
+    // Each stage goes by the first one's hosts.
+    const AxisList within_stage = n.mesh().splitting_axes();
+    for (int64_t& reader : readers) {
+      const int device = all.target.mesh.neighbour(0, within_stage, static_cast<int>(reader));
+      reader = firsts.try_emplace(all.target.hosts[device], reader).first->second;
+    }
     return readers;
   }
 
@@ -106,11 +131,11 @@ class Restorer {
     };
     Node* reading = n_.in_order(
         run_on_some_devices(b_, turn_, names_.operands(n_.operands[0], batch), types, restore_all));
-    if (num_readers_ == 1) b_.once(reading->output());
+    if (reads_once_) b_.once(reading->output());
     // Readers of the same slice get the same, and what the other devices give is not used.
     std::vector<int64_t> varying;
     for (const SlicedTensor& item : batch) varying.push_back(item.layout.split_axes());
-    if (num_readers_ > 1) state_varying_axes(*reading, std::move(varying));
+    if (!reads_once_) state_varying_axes(*reading, std::move(varying));
     for (Node* cutting : std::exchange(cuttings_, {})) reading->add_control(cutting);
     for (int i = 0; i < std::ssize(batch); ++i) {
       const auto& [tensor, listed, layout] = batch[i];
@@ -200,7 +225,8 @@ class Restorer {
   std::vector<int64_t> readers_;  // For each device, the one that reads for it.
   SliceNames names_;
   int64_t num_readers_;
-  Size turn_;  // 0 on a device that reads.
+  bool reads_once_;  // On the first host, for all.
+  Size turn_;        // 0 on a device that reads.
   AttrValue sources_;
   absl::flat_hash_map<uint32_t, std::pair<Size, Size>> shards_read_;  // By axes.
   absl::flat_hash_map<size_t, std::pair<Value, Value>> own_parts_;    // By kind.

@@ -111,8 +111,8 @@ class SliceSaver {
   void run() {
     constexpr int kFirstTensor = 3;
     const Node& node = n_.node();
-    // By the axes that split them, since those decide which devices write.
-    std::map<uint32_t, SliceList> sliced;
+    // By their stage and the axes that split them, since those decide which devices write.
+    std::map<std::pair<int, uint32_t>, SliceList> sliced;
     std::vector<SliceList> gathered;
     double bytes = 0;
     for (const Listed& listed : listed_tensors(node, node.num_inputs() - kFirstTensor)) {
@@ -120,7 +120,7 @@ class SliceSaver {
       const Layout& layout = n_.layout(tensor);
       if (!is_on_host(tensor) && (layout.is_replicated() ||
                                   can_be_sliced(n_, tensor, node.input(tensor).type(), layout))) {
-        sliced[layout.split_axes()].push_back({tensor, listed, layout});
+        sliced[{stage_of(tensor), layout.split_axes()}].push_back({tensor, listed, layout});
         continue;
       }
       if (gathered.empty() || bytes + n_.total_bytes(tensor) > kBatchBytes) {
@@ -132,7 +132,7 @@ class SliceSaver {
     }
     FileCount count(n_);
     SliceList pair;
-    for (auto& [mask, list] : sliced) {
+    for (auto& [writers, list] : sliced) {
       if (count.can_vary() && pair.empty() && list.size() >= 2) {
         pair.assign(list.end() - 2, list.end());
         list.resize(list.size() - 2);
@@ -152,6 +152,11 @@ class SliceSaver {
  private:
   // As the operand of a GPU's function, it would be copied to that GPU.
   bool is_on_host(int tensor) const { return n_.node().input(tensor).node->has_attr(kOnHostAttr); }
+
+  int stage_of(int tensor) const {
+    const Node& read = *skip_identities(n_.node().input(tensor)).node;
+    return read.num_inputs() == 0 ? StepPlan::kOpen : stage_of_variable(n_, read.input(0));
+  }
 
   // All of a list's tensors are split by the same axes.
   static uint32_t split_axes(const SliceList& list) { return list[0].layout.split_axes(); }
