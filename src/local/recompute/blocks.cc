@@ -22,12 +22,12 @@ class BlockCutter {
   }
 
   std::vector<int> best(double in_flight) const {
-    constexpr double kGrowth = 1.25;
+    constexpr double kGrowth = 1.125;
     std::vector<int> best_ends = {last_cut()};
     double least = wanted_before_.back();
-    for (double size = largest_node_; size < least; size *= kGrowth) {
-      std::vector<int> ends = narrowest_cuts(size);
-      const double bytes = in_flight * crossing_bytes(ends) + largest_block(ends);
+    for (double room = largest_node_; room < least; room *= kGrowth) {
+      std::vector<int> ends = narrowest_cuts(room);
+      const double bytes = peak_bytes(ends, in_flight);
       if (bytes >= least) continue;
       least = bytes;
       best_ends = std::move(ends);
@@ -42,12 +42,12 @@ class BlockCutter {
   }
 
   // What reaches further than a block, such as a skip connection, crosses some cut anyway.
-  std::vector<double> widths(double size) const {
+  std::vector<double> widths(double room) const {
     // Of two equal cuts, the better is at a tensor that the backward pass takes as it is.
     constexpr double kIfUnwanted = 1 + 1.0 / 64;
     std::vector<double> changes(wanted_before_.size());
     for (const auto& [made, last_read, bytes, is_wanted] : activations_) {
-      if (last_read <= made || wanted_between(made + 1, last_read) > size) continue;
+      if (last_read <= made || wanted_between(made + 1, last_read) > room) continue;
       const double width = is_wanted ? bytes : kIfUnwanted * bytes;
       changes[made + 1] += width;
       changes[last_read + 1] -= width;
@@ -56,14 +56,15 @@ class BlockCutter {
     return changes;
   }
 
-  // A shortest path over the cuts, in steps of at most `size`.
-  std::vector<int> narrowest_cuts(double size) const {
-    std::vector<double> totals = widths(size);
+  // A shortest path over the cuts. Each block must fit in `room` beside what crosses the cuts before
+  // it, so the early ones may be longer.
+  std::vector<int> narrowest_cuts(double room) const {
+    std::vector<double> totals = widths(room);
     std::vector<int> previous(totals.size());
     std::deque<int> within_reach = {0};  // Their totals rise.
     for (int cut = 1; cut <= last_cut(); ++cut) {
-      while (within_reach.size() > 1 && wanted_between(within_reach.front(), cut) > size)
-        within_reach.pop_front();
+      const auto fits = [&](int from) { return totals[from] + wanted_between(from, cut) <= room; };
+      while (within_reach.size() > 1 && !fits(within_reach.front())) within_reach.pop_front();
       previous[cut] = within_reach.front();
       totals[cut] += totals[previous[cut]];
       while (!within_reach.empty() && totals[within_reach.back()] > totals[cut])
@@ -76,21 +77,23 @@ class BlockCutter {
     return ends;
   }
 
-  double crossing_bytes(const std::vector<int>& ends) const {
-    double bytes = 0;
-    auto end = ends.begin();
-    for (const Activation& each : activations_) {
-      while (*end <= each.made) ++end;
-      if (each.last_read >= *end) bytes += each.bytes;
+  // When the backward pass is at a block, the later ones have gone.
+  double peak_bytes(const std::vector<int>& ends, double in_flight) const {
+    double kept = 0;
+    double peak = 0;
+    auto each = activations_.begin();
+    for (const int end : ends) {
+      double within = 0;
+      for (; each != activations_.end() && each->made < end; ++each) {
+        if (each->last_read >= end) {
+          kept += each->bytes;
+        } else if (each->is_wanted) {
+          within += each->bytes;
+        }
+      }
+      peak = std::max(peak, kept + within);
     }
-    return bytes;
-  }
-
-  double largest_block(const std::vector<int>& ends) const {
-    double largest = 0;
-    for (size_t b = 0; b < ends.size(); ++b)
-      largest = std::max(largest, wanted_between(b == 0 ? 0 : ends[b - 1], ends[b]));
-    return largest;
+    return peak + (in_flight - 1) * kept;
   }
 
   std::vector<Activation> activations_;

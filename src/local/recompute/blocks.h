@@ -16,7 +16,7 @@ struct Activation {
 };
 
 // Where each block of the nodes from `begin` to `end` ends. `activations` are theirs, in order. It
-// makes the least of one block's activations and `in_flight` times the bytes that cross.
+// seeks the lowest peak, with `in_flight` runs of the forward pass waiting for their gradients.
 std::vector<int> ends_of_blocks(std::span<const Activation> activations, int begin, int end,
                                 double in_flight);
 

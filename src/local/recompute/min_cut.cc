@@ -25,6 +25,16 @@ bool decides_by_values(const Node& node) {
          std::ranges::any_of(node.inputs(), is_real);
 }
 
+// Such as the statistics of a normalisation, whose copies would be many and save nothing.
+double negligible_bytes(const LocalProgram& program, std::span<Node* const> block) {
+  constexpr double kShareOfLargest = 1.0 / 1024;
+  double largest = 0;
+  for (Node* node : block) {
+    if (node->num_outputs() > 0) largest = std::max(largest, bytes_to_keep(program, node->output()));
+  }
+  return kShareOfLargest * largest;
+}
+
 }  // namespace
 
 bool may_be_recomputed(const Node& node) {
@@ -55,7 +65,8 @@ CutProblem::CutProblem(const LocalProgram& program, std::span<Node* const> block
                        std::span<const Value> charged) {
   absl::flat_hash_set<Value> free_buffers;
   for (const Value value : kept_anyway) free_buffers.insert(buffer_of(program, value));
-  absl::flat_hash_map<Value, int> numbers;
+  const double negligible = negligible_bytes(program, block);
+absl::flat_hash_map<Value, int> numbers;
   absl::flat_hash_map<Value, int> buffers;
   const auto add = [&](Value value, int maker) {
     const Value buffer = buffer_of(program, value);
@@ -65,7 +76,7 @@ CutProblem::CutProblem(const LocalProgram& program, std::span<Node* const> block
                          : buffer == value ? bytes_to_keep(program, buffer)
                                            : 0;
     const auto number = static_cast<int>(tensors_.size());
-    if (bytes > 0 && numbers.try_emplace(value, number).second)
+    if (bytes > negligible && numbers.try_emplace(value, number).second)
       tensors_.push_back({maker, buffers.try_emplace(buffer, number).first->second, bytes});
   };
   for (const Value value : charged) add(value, kOutside);

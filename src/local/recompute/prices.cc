@@ -10,7 +10,7 @@ constexpr double kLargestFreeTensor = 64;
 // Between a CPU's figures and a GPU's.
 constexpr double kOperationsPerByte = 24;
 constexpr double kHalfOperationsPerByte = 128;
-constexpr double kToStartAnOp = 1 << 10;
+constexpr double kToStartAnOp = 1 << 13;
 constexpr double kToStartACollective = 1 << 18;
 constexpr double kToSendAByte = 16;
 
