@@ -29,55 +29,88 @@ Value viewed_tensor(Value value) {
   return value;
 }
 
-// The depth at which the forward pass ends: most tensors are taken by landmarks both before and
-// after it. It is the last depth unless most of the landmarks after it take such a tensor.
-int turning_depth(const std::vector<Node*>& landmarks, const std::vector<int>& depths) {
-  const auto tensors_of = [](Node& node) {
-    std::vector<Value> tensors = mapped(node.inputs(), viewed_tensor);
-    // A loop leaves lists for its gradient's loop.
-    for (int r = 0; has_regions(node) && r < node.num_outputs(); ++r)
-      tensors.push_back(node.output(r));
-    // Equal sizes and small constants are one node, which any layer may take.
-    std::erase_if(tensors, [](Value tensor) {
-      return is_integer(tensor.type()) || tensor.type() == DataType::kBool ||
-             (is_rematerialized(*tensor.node) && tensor.type() != DataType::kResource);
-    });
-    return tensors;
-  };
-  absl::flat_hash_map<Value, std::pair<int, int>> spans;
-  for (Node* node : landmarks) {
-    const int depth = depths[node->id()];
-    for (const Value tensor : tensors_of(*node)) {
-      auto& [first, last] = spans.try_emplace(tensor, depth, depth).first->second;
-      first = std::min(first, depth);
-      last = std::max(last, depth);
+std::vector<Value> tensors_of(Node& landmark) {
+  std::vector<Value> tensors = mapped(landmark.inputs(), viewed_tensor);
+  // A loop leaves lists for its gradient's loop.
+  for (int r = 0; has_regions(landmark) && r < landmark.num_outputs(); ++r)
+    tensors.push_back(landmark.output(r));
+  // Equal sizes and small constants are one node, which any layer may take.
+  std::erase_if(tensors, [](Value tensor) {
+    return is_integer(tensor.type()) || tensor.type() == DataType::kBool ||
+           (is_rematerialized(*tensor.node) && tensor.type() != DataType::kResource);
+  });
+  return tensors;
+}
+
+// A forward pass ends at a depth where many tensors are *open*: landmarks take them both before
+// and after it.
+class OpenTensors {
+ public:
+  OpenTensors(const std::vector<Node*>& landmarks, const std::vector<int>& depths)
+      : landmarks_(landmarks), depths_(depths) {
+    for (Node* node : landmarks) {
+      const int depth = depths[node->id()];
+      for (const Value tensor : tensors_of(*node)) {
+        auto& [first, last] = spans_.try_emplace(tensor, depth, depth).first->second;
+        first = std::min(first, depth);
+        last = std::max(last, depth);
+      }
+    }
+    std::map<int, int> changes;
+    for (const auto& [tensor, span] : spans_) {
+      if (span.first == span.second) continue;
+      ++changes[span.first];
+      --changes[span.second];
+    }
+    int open = 0;
+    for (auto change = changes.begin(); change != changes.end(); ++change) {
+      open += change->second;
+      levels_.push_back({open == 0 ? kUnplaced : (change->first + std::next(change)->first) / 2, open});
+      if (open > 0 && open >= highest_.open) highest_ = levels_.back();
     }
   }
-  std::map<int, int> changes;
-  for (const auto& [tensor, span] : spans) {
-    if (span.first == span.second) continue;
-    ++changes[span.first];
-    --changes[span.second];
+
+  // Where most are open. It is the last depth unless most of the landmarks after it take one.
+  int main_turn() const {
+    int later = 0;
+    int mirrored = 0;
+    const auto is_open = [&](Value tensor) { return spans_.at(tensor).first <= highest_.depth; };
+    for (Node* node : landmarks_) {
+      if (depths_[node->id()] <= highest_.depth) continue;
+      ++later;
+      mirrored += std::ranges::any_of(tensors_of(*node), is_open) ? 1 : 0;
+    }
+    return 2 * mirrored >= later ? highest_.depth : kUnplaced;
   }
-  int turn = kUnplaced;
-  int most = 0;
-  int open = 0;
-  for (auto change = changes.begin(); change != changes.end(); ++change) {
-    open += change->second;
-    if (open == 0 || open < most) continue;
-    most = open;
-    turn = (change->first + std::next(change)->first) / 2;
+
+  // The peaks that stand well above the valleys on both sides.
+  std::vector<int> all_turns() const {
+    const int least_height = std::max(4, highest_.open / 4);
+    std::vector<int> turns;
+    int valley = 0;
+    Level peak;
+    for (const Level level : levels_) {
+      const bool has_risen = peak.open - valley >= least_height;
+      const bool has_fallen = has_risen && peak.open - level.open >= least_height;
+      if (has_fallen) turns.push_back(peak.depth);
+      if (has_fallen || (!has_risen && level.open < valley)) valley = level.open;
+      if (level.open >= peak.open || level.open == valley) peak = level;
+    }
+    return turns;
   }
-  int later = 0;
-  int mirrored = 0;
-  for (Node* node : landmarks) {
-    if (depths[node->id()] <= turn) continue;
-    ++later;
-    const auto is_taken_again = [&](Value tensor) { return spans.at(tensor).first <= turn; };
-    mirrored += std::ranges::any_of(tensors_of(*node), is_taken_again) ? 1 : 0;
-  }
-  return 2 * mirrored >= later ? turn : kUnplaced;
-}
+
+ private:
+  struct Level {
+    int depth = kUnplaced;
+    int open = 0;
+  };
+
+  const std::vector<Node*>& landmarks_;
+  const std::vector<int>& depths_;
+  absl::flat_hash_map<Value, std::pair<int, int>> spans_;  // The first and the last depth.
+  std::vector<Level> levels_;
+  Level highest_;
+};
 
 }  // namespace
 
@@ -85,7 +118,7 @@ bool has_contraction(Node& node) {
   return has_regions(node) ? any_within({&node}, is_contraction) : is_contraction(node);
 }
 
-Sweep::Sweep(Function& region)
+Sweep::Sweep(Function& region, std::optional<int> given_turn)
     : positions_(region.body().id_limit(), kUnplaced), are_aside_(positions_.size()) {
   std::vector<Node*> nodes = region_order(region);
   const std::vector<int> depths = depths_of(nodes, positions_.size());
@@ -97,7 +130,9 @@ Sweep::Sweep(Function& region)
   std::vector<Node*> landmarks = filtered(nodes, [](Node* node) { return has_contraction(*node); });
   if (landmarks.empty())
     landmarks = filtered(nodes, [](const Node* node) { return !has_trait(*node, kReadsShape); });
-  const int turn = turning_depth(landmarks, depths);
+  const OpenTensors open(landmarks, depths);
+  turns_ = open.all_turns();
+  const int turn = given_turn ? *given_turn : open.main_turn();
   const auto backward = std::ranges::upper_bound(nodes, turn, {}, depth);
   // What is at the turning depth, or all, from the deepest on. Then the shorter branches.
   for (auto node = backward; node != nodes.begin();) {

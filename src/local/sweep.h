@@ -2,6 +2,7 @@
 // which, but the backward pass's products take the operands of the forward pass's again.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "local/program.h"
@@ -11,7 +12,12 @@ namespace graphshard {
 // A region's nodes in the order in which one would write them. It holds no interface nodes.
 class Sweep {
  public:
-  explicit Sweep(Function& region);
+  // A region may take several steps, each with its two passes. The forward pass is then all that
+  // comes before the turn of the largest, or before the given one of `turns`.
+  explicit Sweep(Function& region, std::optional<int> given_turn = {});
+
+  // Where clear forward passes end, in order. A turn holds while the nodes before it stay the same.
+  const std::vector<int>& turns() const { return turns_; }
 
   // The forward pass layer by layer, and then the rest. Each node comes after what it needs.
   const std::vector<Node*>& order() const { return order_; }
@@ -33,6 +39,7 @@ class Sweep {
 
   std::vector<Node*> order_;
   size_t turn_ = 0;
+  std::vector<int> turns_;
   std::vector<int> positions_;  // By id, as `are_aside_` is.
   std::vector<bool> are_aside_;
 };

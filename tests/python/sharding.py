@@ -25,7 +25,7 @@ def layouts(*rules):
     return [word for rule in rules for word in ("--layout", rule)]
 
 
-def export(path, function, specs, held=()):
+def export(path, function, specs, held=(), options=None):
     """Saves `function(**inputs)`. A spec is a TensorSpec or an example; `held` is what it uses."""
     module = tf.Module()
     module.held = held
@@ -35,7 +35,7 @@ def export(path, function, specs, held=()):
 
     specs = {key: tf.TensorSpec(x.shape, x.dtype, key) for key, x in specs.items()}
     traced = tf.function(signature, autograph=False).get_concrete_function(**specs)
-    tf.saved_model.save(module, str(path), traced)
+    tf.saved_model.save(module, str(path), traced, options)
     return path
 
 

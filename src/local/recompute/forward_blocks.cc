@@ -17,6 +17,10 @@ ForwardBlocks::ForwardBlocks(const LocalProgram& program, const Sweep& sweep, co
   cut(in_flight);
   note_crossings();
   state_needs();
+  for (const Node* node : sweep.backward()) {
+    if (has_trait(*node, kReadsShape)) continue;
+    for (const Value operand : node->inputs()) taken_again_.insert(buffer_of(program, operand));
+  }
 }
 
 void ForwardBlocks::note_buffers() {
@@ -41,7 +45,9 @@ void ForwardBlocks::note_buffers() {
 
 void ForwardBlocks::note_use(Use use, Buffer& buffer) {
   const Node& user = *use.user;
-  if (is_function_result(user)) {
+  // What a later turn's copies start from is not computed again in its turn.
+  if (is_function_result(user) ||
+      (user.has_attr(kRecomputedAttr) && !sweep_.is_forward(user) && !sweep_.is_aside(user))) {
     buffer.is_pinned = true;
   } else if (sweep_.is_forward(user)) {
     buffer.last_read = std::max(buffer.last_read, sweep_.position(user));
@@ -123,10 +129,21 @@ void ForwardBlocks::state_needs() {
   }
 }
 
+// A product that no gradient passes. A frozen network would be run twice to save its last tensor.
+bool ForwardBlocks::is_frozen(const Node& node) const {
+  const auto is_taken_again = [&](Value operand) {
+    return taken_again_.contains(buffer_of(program_, operand));
+  };
+  return is_contraction(node) && std::ranges::none_of(node.inputs(), is_taken_again);
+}
+
 void ForwardBlocks::add_to(Budget& budget, Ladders& ladders) {
   for (const auto& [stage, bytes] : fixed_) budget.add_fixed(stage, bytes);
   for (size_t b = 0; b < blocks_.size(); ++b) {
     Block& block = blocks_[b];
+    const auto stays = [&](const Node* node) { return is_frozen(*node); };
+    for (Node* product : filtered(block.nodes, stays)) block.charged.push_back(product->output());
+    std::erase_if(block.nodes, stays);
     CutProblem problem(program_, block.nodes, block.wanted, block.kept_anyway, block.charged);
     if (b < copied_blocks_) {
       block.number = budget.add_block(block.stage, ladders.of(std::move(problem)));

@@ -51,6 +51,7 @@ class ForwardBlocks {
   void cut_run(size_t first, size_t last, int begin, int end, double in_flight);
   void note_crossings();
   void state_needs();
+  bool is_frozen(const Node& node) const;
 
   const LocalProgram& program_;
   const Sweep& sweep_;
@@ -58,6 +59,7 @@ class ForwardBlocks {
   std::vector<Buffer> buffers_;                 // In order.
   absl::flat_hash_map<Value, size_t> numbers_;  // Of each value's buffer.
   std::vector<Value> wanted_;
+  absl::flat_hash_set<Value> taken_again_;     // Buffers of any kind, by the backward pass.
   std::vector<std::pair<int, double>> fixed_;  // A stage, and bytes that it keeps in any case.
   absl::flat_hash_set<std::pair<Value, int>> received_;
   std::vector<Block> blocks_;

@@ -119,15 +119,8 @@ std::vector<double> in_flight_within(const LocalProgram& program, const Node* ow
   return counts;
 }
 
-// `owner` is null for an entry.
-void recompute_within(LocalProgram& program, Function& region, const Node* owner,
-                      Ladders& ladders) {
-  for (const Node* node : region.body().nodes()) {
-    for (Function* inner : regions_of(*node)) recompute_within(program, *inner, node, ladders);
-  }
-  const std::vector<double> in_flight = in_flight_within(program, owner);
-  const Sweep sweep(region);
-  std::vector<LoopPair> loops = LoopPair::all_in(program, region);
+void recompute_at_turn(LocalProgram& program, Function& region, const Sweep& sweep,
+                       std::vector<LoopPair> loops, const std::vector<double>& in_flight, Ladders& ladders) {
   if (sweep.backward().empty() && loops.empty()) return;
   Gates gates(program, region, sweep);
   ForwardBlocks blocks(program, sweep, gates, in_flight);
@@ -142,6 +135,21 @@ void recompute_within(LocalProgram& program, Function& region, const Node* owner
   Copier(program, sweep, gates, blocks, blocks.chosen(answers)).run();
   for (size_t i = 0; i < loops.size(); ++i) loops[i].apply(*answers[numbers[i]]);
   remove_unused(region);
+}
+
+// `owner` is null for an entry.
+void recompute_within(LocalProgram& program, Function& region, const Node* owner, Ladders& ladders) {
+  for (const Node* node : region.body().nodes()) {
+    for (Function* inner : regions_of(*node)) recompute_within(program, *inner, node, ladders);
+  }
+  const std::vector<double> in_flight = in_flight_within(program, owner);
+  std::vector<LoopPair> loops = LoopPair::all_in(program, region);
+  const Sweep sweep(region);
+  if (sweep.turns().size() < 2)
+    return recompute_at_turn(program, region, sweep, std::move(loops), in_flight, ladders);
+  // Such as a discriminator's step and then a generator's.
+  for (auto turn = sweep.turns().rbegin(); turn != sweep.turns().rend(); ++turn)
+    recompute_at_turn(program, region, Sweep(region, *turn), std::exchange(loops, {}), in_flight, ladders);
 }
 
 }  // namespace

@@ -1,0 +1,53 @@
+"""The memory that recomputation saves, and the time that it takes."""
+
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.inputs import Inputs
+from bench.processes import COMMAND, task
+from bench.table import Row, duration, not_measured
+
+MODELS = {"transformer": "transformer", "ResNet-110": "resnet"}
+MOST_MEMORY, MOST_TIME = 0.2, 1.25
+# --memory goes by an estimate, so it is given a little less than the target.
+ASKED_SHARE = 0.19
+
+
+def growth_of(inputs: Path, *paths: Path) -> list[float]:
+    # Freed tensors go back to the system at once, so resident memory is what is in use.
+    return list(task("recompute.growth", inputs, paths, MALLOC_MMAP_THRESHOLD_="16384"))
+
+
+def rows_for(name: str, model: Path) -> Iterator[Row]:
+    inputs = model.with_suffix(".npz")
+    (whole,) = growth_of(inputs, model)
+    state = sum(file.stat().st_size for file in (model / "variables").iterdir())
+    limit = ["--memory", f"{(state + ASKED_SHARE * whole) / 2**20:.0f}MiB"]
+    outputs = {}
+    for flags in (["--recompute", *limit], ["--recompute"], ["--micro-batches", "8"]):
+        what, out = f"{name}, `{' '.join(flags)}`", Path(f"{model}{len(flags)}{flags[0]}")
+        command = [COMMAND, "shard", str(model), "-o", str(out), "--mesh", "1", *flags]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode == 0:
+            outputs[what] = out
+        else:
+            yield not_measured(what, done.stderr.strip().partition("\n")[0])
+    growths = growth_of(inputs, *outputs.values())
+    original, *times = task("recompute.seconds", inputs, [model, *outputs.values()])
+    for what, growth, seconds in zip(outputs, growths, times, strict=True):
+        memory, time, has_target = growth / whole, seconds / original, "--memory" in what
+        yield Row(
+            what,
+            f"{memory:.2f}x the memory, {time:.2f}x the time",
+            f"{growth / 2**20:.0f} MiB and {duration(seconds)}, against "
+            f"{whole / 2**20:.0f} MiB and {duration(original)} for the original",
+            f"at most {MOST_MEMORY}x and {MOST_TIME}x" if has_target else "",
+            not has_target or (memory <= MOST_MEMORY and time <= MOST_TIME),
+        )
+
+
+def memory_for_time(_: Inputs, scratch: Path) -> Iterator[Row]:
+    for name, kind in MODELS.items():
+        task(f"recompute.export_{kind}", scratch / kind)
+        yield from rows_for(name, scratch / kind)
