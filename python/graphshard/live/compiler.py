@@ -15,6 +15,11 @@ from graphshard.runtime.additions import Addition
 from graphshard.summaries import Summary
 
 
+def escaped(name: str) -> str:
+    """A pattern for a layouts file that matches only `name`."""
+    return "".join(f"\\x{byte:02x}" for byte in name.encode())
+
+
 @dataclasses.dataclass(frozen=True)
 class Compiler:
     """Holds the options and the plan of the first trace, and a folder that lasts."""
@@ -37,9 +42,15 @@ class Compiler:
             for weights in (original, sharded / "variables"):
                 shutil.rmtree(weights, ignore_errors=True)
 
+    def _stage_lines(self) -> list[str]:
+        staged = [v for v in self.plan.variables if "stage" in v]
+        pins = [f"stage {escaped(v['name'])} = {v['stage']}" for v in staged]
+        return [f"interleave {self.plan.interleaving}", *pins] if pins else []
+
     def _options_for(self, trace: Trace, folder: Path) -> _core.ShardOptions:
-        """They keep the layouts of the variables and the inputs, and let all else follow."""
-        (layouts_file := folder / "layouts").write_text("graphshard layouts 2\nkeep *\n")
+        """They keep the variables' layouts and stages and the inputs' layouts. All else follows."""
+        lines = ["graphshard layouts 3", "keep *", *self._stage_lines()]
+        (layouts_file := folder / "layouts").write_text("".join(f"{line}\n" for line in lines))
         first, keys = self.options, trace.convention.input_keys
         rules = ((rule, rule.rpartition("=")[0].removeprefix("input:")) for rule in first.layouts)
         inputs = [
@@ -57,9 +68,9 @@ class Compiler:
             xla=first.xla,
             shard_update=first.shard_update,
             shard_weights=first.shard_weights,
-            micro_batches=first.micro_batches,
-            recompute=first.recompute,
-            pipeline=first.pipeline,
+            micro_batches=self.plan.micro_batches,
+            recompute=self.plan.recomputes,
+            pipeline=self.plan.pipeline or "",
             layouts_file=str(layouts_file) if variables else "",
             layouts=inputs + variables,
         )
