@@ -15,7 +15,7 @@ memory     2 GB of weights and Adam slots over 4 workers, against one process
 leaks      resident memory over 2,000 training steps with --shard-weights
 recompute  memory and time of a transformer's and a ResNet's step with --recompute
 planning   --auto on 24 layers for 8 devices, and on 175 billion parameters for 1,024
-estimates  estimated memory and time of 15 plans, against what TensorFlow takes
+estimates  estimated memory and time of many plans, against what TensorFlow takes
 
 Exits 1 if a target is missed.
 """
@@ -26,7 +26,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench import gpus, growth, memory, planning, recompute, speed, table
+from bench import estimates, gpus, growth, memory, planning, recompute, speed, table
 from bench.inputs import REWRITES, Inputs
 
 USUAL = {
@@ -44,7 +44,7 @@ BENCHMARKS = USUAL | {
     "leaks": memory.memory_growth,
     "recompute": recompute.memory_for_time,
     "planning": planning.planning_time,
-    "estimates": planning.estimate_accuracy,
+    "estimates": estimates.estimate_accuracy,
 }
 
 

@@ -1,10 +1,10 @@
-"""The search's time, and the accuracy of the estimates that it goes by."""
+"""The search's time."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from bench.inputs import Inputs
-from bench.processes import COMMAND, graphshard, task
+from bench.processes import graphshard
 from bench.table import Row, duration
 
 MEDIUM = {"layers": 24, "width": 1024, "heads": 16, "vocabulary": 50257, "length": 1024}
@@ -27,11 +27,3 @@ def planning_time(inputs: Inputs, scratch: Path) -> Iterator[Row]:
             f"{target} s",
             ours.seconds < target,
         )
-
-
-def estimate_accuracy(_: Inputs, scratch: Path) -> Iterator[Row]:
-    plans = task("estimates.write_plans", COMMAND, scratch)
-    # Freed tensors go back to the system at once, so resident memory is what is in use.
-    memory = task("estimates.measure_memory", plans, MALLOC_MMAP_THRESHOLD_="16384")
-    for fields in task("estimates.compare", plans, memory):
-        yield Row(*fields)

@@ -22,14 +22,45 @@ class Model:
 
 
 def plans_with(tensor_layouts: list[str]) -> dict[str, list[str]]:
-    data, mixed = ["--mesh", f"data={DEVICES}"], ["--mesh", f"data=2,model={DEVICES // 2}"]
+    mixed = ["--mesh", f"data=2,model={DEVICES // 2}"]
     return {
-        "data": data,
-        "data, sharded update": [*data, "--shard-update"],
-        "data, sharded weights": [*data, "--shard-weights"],
+        "data": DATA,
+        "data, sharded update": [*DATA, "--shard-update"],
+        "data, sharded weights": [*DATA, "--shard-weights"],
         "tensor": ["--mesh", f"model={DEVICES}", *tensor_layouts],
         "data and tensor": [*mixed, *tensor_layouts],
+        **STEP_PLANS,
     }
+
+
+def micro_batches(count: int) -> list[str]:
+    return ["--micro-batches", str(count)]
+
+
+def stages(mesh: str, count: int) -> list[str]:
+    return ["--mesh", mesh, "--pipeline", "stage", *micro_batches(count)]
+
+
+DATA = ["--mesh", f"data={DEVICES}"]
+# Those that spread a step over time.
+STEP_PLANS = {
+    "data, 4 micro-batches": [*DATA, *micro_batches(4)],
+    "data, recomputed": [*DATA, "--recompute"],
+    "data, 2 micro-batches, recomputed": [*DATA, *micro_batches(2), "--recompute"],
+    "4 stages, 8 micro-batches": stages(f"stage={DEVICES}", 8),
+    "2 stages and data, 4 micro-batches": stages("stage=2,data=2", 4),
+    "4 stages, 4 micro-batches, recomputed": [*stages(f"stage={DEVICES}", 4), "--recompute"],
+}
+# Of the transformer, on two workers.
+WORKER_PLANS = {
+    "data": ["--mesh", "data=2"],
+    "data, recomputed": ["--mesh", "data=2", "--recompute"],
+    "tensor": ["--mesh", "model=2", *transformer.layout_flags()],
+    "2 stages, 1 micro-batch": stages("stage=2", 1),
+    "2 stages, 2 micro-batches": stages("stage=2", 2),
+    "2 stages, 8 micro-batches": stages("stage=2", 8),
+    "2 stages, 2 micro-batches, recomputed": [*stages("stage=2", 2), "--recompute"],
+}
 
 
 def layout_flags(*layouts: str) -> list[str]:
@@ -78,7 +109,7 @@ def export_classifier(
 
 
 def small_transformer(path: Path) -> Model:
-    sizes = transformer.Sizes(layers=3, width=256, vocabulary=512, batch=16, length=64)
+    sizes = transformer.Sizes(layers=4, width=128, vocabulary=512, batch=32, length=64)
     transformer.export(sizes, path)
     return Model(transformer.batch(sizes), plans_with(transformer.layout_flags()))
 
@@ -115,7 +146,7 @@ def convolutional_net(path: Path) -> Model:
             x = tf.nn.max_pool2d(x, 2, 2, "VALID") if i % 2 == 1 else x
         return tf.reduce_mean(x, (1, 2)) @ w["head"]
 
-    inputs = export_classifier(path, shapes, logits_of, (16, 64, 64, 3))
+    inputs = export_classifier(path, shapes, logits_of, (32, 48, 48, 3))
     plans = plans_with(layout_flags("k[02]=_,_,_,model", "k[13]=_,_,model"))
     del plans["data, sharded update"]
     plans["spatial"] = ["--mesh", f"rows={DEVICES}", *layout_flags("x=_,rows")]

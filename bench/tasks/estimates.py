@@ -1,80 +1,52 @@
-"""Holds graphshard's estimates against TensorFlow. bench/planning.py has the steps."""
+"""Holds graphshard's estimates against TensorFlow. docs/planning.md has the method."""
 
+import ctypes
 import json
 import os
-import pickle
 import re
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from bench.tasks.estimate_models import DEVICES, EXPORTERS
-from examples.transformer import Array
+from bench.tasks.estimate_models import DEVICES, EXPORTERS, WORKER_PLANS, small_transformer
+from bench.tasks.sessions import TrainingSession
+from bench.tasks.timing import median_seconds
+from bench.tasks.workers import PinnedWorkers
 
-Plan = dict[str, Any]
+Summary = dict[str, Any]
+Step = Callable[[], object]
 WARM_STEPS = 2
-WATCHED_STEPS = 5
-TIMED_STEPS = 3
+WATCHED_STEPS = 3
+TIMED_STEPS = 5
 
 
-def write_plans(command: str, scratch: str) -> list[Plan]:
-    plans = []
-    for name, export in EXPORTERS.items():
-        source = Path(scratch, name)
-        model = export(source)
-        Path(f"{source}.inputs").write_bytes(pickle.dumps(model.inputs))
-        for number, (plan, flags) in enumerate(model.plans.items()):
-            out = f"{source}-{number}"
-            shard = [command, "shard", str(source), "-o", out, "--hardware", "cpu", "--json"]
-            summary = json.loads(subprocess.check_output([*shard, *flags]))
-            Path(f"{out}.names").write_text(json.dumps([v["name"] for v in summary["variables"]]))
-            kept = {key: summary[key] for key in ("output", "devices", "estimates")}
-            plans.append(kept | {"model": name, "plan": plan, "source": str(source)})
-    return plans
+def shard(command: str, source: Path, number: int, flags: list[str]) -> Summary:
+    out = f"{source}-{number}"
+    arguments = [command, "shard", str(source), "-o", out, "--json", "--force", *flags]
+    summary: Summary = json.loads(subprocess.check_output(arguments))
+    return summary
 
 
-@contextmanager
-def loaded(plan: Plan) -> Iterator[tuple[Any, Callable[[], object]]]:
-    """A session with the plan's model, and a function that runs a step.
-
-    A thread for each device lets all work at once, as they would on cores of their own.
-    """
-    config = tf.compat.v1.ConfigProto(
-        device_count={"CPU": DEVICES},
-        inter_op_parallelism_threads=DEVICES,
-        use_per_session_threads=True,
-    )
-    inputs: dict[str, Array] = pickle.loads(Path(f"{plan['source']}.inputs").read_bytes())
-    with tf.compat.v1.Session(graph=tf.Graph(), config=config) as session:
-        meta = tf.compat.v1.saved_model.load(session, ["serve"], plan["output"])
-        signature = meta.signature_def["serving_default"]
-        feeds = {info.name: inputs[key] for key, info in signature.inputs.items()}
-
-        def step() -> object:
-            return session.run(signature.outputs["loss"].name, feeds)
-
-        for _ in range(WARM_STEPS):
-            step()
-        yield session, step
-
-
-def variable_bytes(session: Any, names: list[str]) -> list[int]:
-    """What each device holds under these names. All of them are float32."""
+def has_exact_variables(session: Any, summary: Summary) -> bool:
+    """Asks each device for the shapes of those that it holds. All of them are float32."""
     shapes = []
-    for device in range(DEVICES):
-        with tf.device(f"/device:CPU:{device}"):
-            handles = (
-                tf.raw_ops.VarHandleOp(dtype="float32", shape=None, shared_name=n) for n in names
-            )
-            shapes.append([tf.raw_ops.VariableShape(input=handle) for handle in handles])
-    return [sum(4 * int(np.prod(shape)) for shape in held) for held in session.run(shapes)]
+    with session.graph.as_default():
+        for device in range(DEVICES):
+            stages = [i for i, s in enumerate(summary["stages"]) if device in s["devices"]]
+            names = [v["name"] for v in summary["variables"] if v.get("stage") in [None, *stages]]
+            with tf.device(f"/device:CPU:{device}"):
+                handle = partial(tf.raw_ops.VarHandleOp, dtype="float32", shape=None)
+                shapes.append([tf.raw_ops.VariableShape(input=handle(shared_name=n)) for n in names])
+    held = [sum(4 * int(np.prod(shape)) for shape in each) for each in session.run(shapes)]
+    return held == [device["variable_bytes"] for device in summary["devices"]]
 
 
 def resident_bytes(field: str) -> int:
@@ -82,7 +54,7 @@ def resident_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", status)[0])
 
 
-def growth_in(step: Callable[[], object]) -> int:
+def growth_in(step: Step) -> int:
     """How far the process's resident memory rises during the step."""
     Path("/proc/self/clear_refs").write_text("5")  # Starts the high-water mark anew.
     before = resident_bytes("VmRSS")
@@ -90,58 +62,71 @@ def growth_in(step: Callable[[], object]) -> int:
     return resident_bytes("VmHWM") - before
 
 
-def measure_memory(plans: list[Plan]) -> list[dict[str, Any]]:
+def processor_seconds(step: Step) -> float:
+    start = time.process_time()
+    step()
+    return time.process_time() - start
+
+
+def keep_freed_memory() -> None:
+    """As a worker does. Page faults would take longer than many kernels."""
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    for option, size in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
+        ctypes.CDLL(None).mallopt(option, size)
+
+
+def in_one_process(name: str, command: str, hardware: str, scratch: str) -> list[dict[str, Any]]:
+    """For each plan of a model: its estimated and measured bytes, and seconds of work."""
     if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         raise RuntimeError("freed tensors must go back to the system, or their memory is reused")
-    measured = []
-    for plan in plans:
-        with loaded(plan) as (session, step):
-            growth = statistics.median(growth_in(step) for _ in range(WATCHED_STEPS))
-            held = variable_bytes(session, json.loads(Path(f"{plan['output']}.names").read_text()))
-        measured.append({"variable_bytes": held, "peak_bytes": sum(held) + growth})
-    return measured
+    # A thread for each device lets all work at once, as they would on cores of their own.
+    config = tf.compat.v1.ConfigProto(
+        device_count={"CPU": DEVICES},
+        inter_op_parallelism_threads=DEVICES,
+        intra_op_parallelism_threads=1,
+    )
+    source = Path(scratch, name)
+    model, plans, steps = EXPORTERS[name](source), [], []
+    with ExitStack() as sessions:
+        for number, (plan, flags) in enumerate(model.plans.items()):
+            summary = shard(command, source, number, [*flags, "--hardware", hardware])
+            loaded = sessions.enter_context(closing(TrainingSession(summary["output"], "", config)))
+            steps.append(partial(loaded.step, model.inputs))
+            growths = [growth_in(steps[-1]) for _ in range(WARM_STEPS + WATCHED_STEPS)]
+            (estimate,), devices = summary["estimates"], summary["devices"]
+            busy = [stage["busy_seconds"] for stage in estimate["stages"]] or [estimate["seconds"]]
+            variables = sum(device["variable_bytes"] for device in devices)
+            measured = variables + statistics.median(growths[WARM_STEPS:])
+            plans.append(
+                {
+                    "plan": plan,
+                    "is_exact": has_exact_variables(loaded.session, summary),
+                    "variables": variables,
+                    "bytes": [sum(device["peak_bytes"] for device in devices), measured],
+                    "seconds": [statistics.mean(busy)],
+                }
+            )
+        keep_freed_memory()
+        # They take turns, so that a busy machine slows all alike. The first round grows the heap.
+        rounds = [[processor_seconds(step) for step in steps] for _ in range(1 + TIMED_STEPS)]
+    for each, times in zip(plans, zip(*rounds[1:], strict=True), strict=True):
+        each["seconds"].append(statistics.median(times) / DEVICES)
+    return plans
 
 
-def seconds_of(plan: Plan) -> float:
-    """A step's processor time for each device: its duration, if each had a core."""
-    times = []
-    with loaded(plan) as (_, step):
-        for _ in range(TIMED_STEPS):
-            start = time.process_time()
-            step()
-            times.append(time.process_time() - start)
-    return statistics.median(times) / DEVICES
-
-
-def rank_correlation(pairs: list[tuple[float, float]]) -> float:
-    ranks = np.argsort(np.argsort(pairs, axis=0), axis=0)
-    return float(np.corrcoef(ranks.T)[0, 1])
-
-
-def compare(
-    plans: list[Plan], memory: list[dict[str, Any]]
-) -> list[tuple[str, str, str, str, bool]]:
-    """Times the plans. Returns the fields of the table's rows."""
-    lines = []
-    times: dict[str, list[tuple[float, float]]] = {}
-    for plan, measured in zip(plans, memory, strict=True):
-        (estimate,) = plan["estimates"]
-        is_exact = [d["variable_bytes"] for d in plan["devices"]] == measured["variable_bytes"]
-        peak = sum(device["peak_bytes"] for device in plan["devices"])
-        error = peak / measured["peak_bytes"] - 1
-        seconds, taken = (
-            estimate["seconds"],
-            seconds_of(plan),
-        )
-        times.setdefault(plan["model"], []).append((seconds, taken))
-        what = f"Estimated peak, {plan['model']}, {plan['plan']}"
-        text = (
-            f"{peak / 2**20:.0f} MiB against {measured['peak_bytes'] / 2**20:.0f}; "
-            f"variables {'exact' if is_exact else 'WRONG'}; "
-            f"{seconds * 1e3:.0f} ms against {taken * 1e3:.0f}"
-        )
-        lines.append((what, f"{error:+.0%}", text, "25%", is_exact and abs(error) <= 0.25))
-    overall = rank_correlation([pair for pairs in times.values() for pair in pairs])
-    each = ", ".join(f"{name} {rank_correlation(pairs):.2f}" for name, pairs in times.items())
-    what = "Estimated step times, rank correlation"
-    return [*lines, (what, f"{overall:.2f}", f"within {each}", "0.7", overall >= 0.7)]
+def over_workers(command: str, hardware: str, scratch: str, cluster: str) -> list[dict[str, Any]]:
+    """For each plan on two workers with a core each: the estimated and measured length of a step."""
+    source = Path(scratch, "over workers")
+    inputs = small_transformer(source).inputs
+    config = tf.compat.v1.ConfigProto(isolate_session_state=True)
+    estimates, steps = [], []
+    with PinnedWorkers(command, Path(cluster), cpus=1) as workers, ExitStack() as sessions:
+        workers.wait_until_serving()
+        for number, flags in enumerate(WORKER_PLANS.values()):
+            target = ["--cluster", cluster, "--hardware", hardware]
+            summary = shard(command, source, number, [*flags, *target])
+            loaded = TrainingSession(summary["output"], workers.target, config)
+            steps.append(partial(sessions.enter_context(closing(loaded)).step, inputs))
+            estimates.append(summary["estimates"][0]["seconds"])
+        pairs = zip(WORKER_PLANS, estimates, median_seconds(steps), strict=True)
+        return [{"plan": plan, "seconds": seconds} for plan, *seconds in pairs]

@@ -5,6 +5,7 @@
 #include "local/schedule.h"
 #include "local/shapes.h"
 #include "local/verifier.h"
+#include "local/waves.h"
 #include "sharding/program_text.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -60,7 +61,7 @@ void annotate_region(const LocalProgram& program, Function& region, bool is_in_o
   for (int s = 0; s < std::ssize(steps->second); ++s) {
     int turn = 0;
     for (Node* node : steps->second[s].nodes) {
-      if (is_in_order) node->set_attr(kTurnAttr, attr::integer(turn++));
+      if (is_in_order || runs_in_waves(region)) node->set_attr(kTurnAttr, attr::integer(turn++));
       node->set_attr(kStepAttr, attr::integer(s));
       annotate_ranges(*node);
     }
