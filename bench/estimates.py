@@ -14,6 +14,8 @@ from examples.local_cluster import why_no_private_network, write_cluster
 MODELS = ("transformer", "MLP", "convolutional")
 MOST_ERROR = 0.2
 LEAST_CORRELATION = 0.8
+# Freed tensors go back to the system at once, so resident memory is what is in use.
+ONE_HEAP = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_ARENA_MAX": "1"}
 
 # Its "bytes" and its "seconds" are each a pair: the estimate, and then what was measured.
 Plan = dict[str, Any]
@@ -50,9 +52,7 @@ def estimate_accuracy(_: Inputs, scratch: Path) -> Iterator[Row]:
     hardware = scratch / "measured.hardware"
     graphshard("calibrate", "-o", hardware)
     for model in MODELS:
-        # Freed tensors go back to the system at once, so resident memory is what is in use.
-        arguments = (model, COMMAND, hardware, scratch)
-        plans = task("estimates.in_one_process", *arguments, MALLOC_MMAP_THRESHOLD_="16384")
+        plans = task("estimates.in_one_process", model, COMMAND, hardware, scratch, **ONE_HEAP)
         yield from (peak_row(model, plan) for plan in plans)
         yield correlation_row(f"work, {model}", plans)
     what = "transformer on 2 workers"

@@ -25,7 +25,7 @@ Summary = dict[str, Any]
 Step = Callable[[], object]
 WARM_STEPS = 2
 WATCHED_STEPS = 3
-TIMED_STEPS = 5
+TIMED_STEPS = 7
 
 
 def shard(command: str, source: Path, number: int, flags: list[str]) -> Summary:
@@ -107,10 +107,10 @@ def in_one_process(name: str, command: str, hardware: str, scratch: str) -> list
                 }
             )
         keep_freed_memory()
-        # They take turns, so that a busy machine slows all alike. The first round grows the heap.
-        rounds = [[processor_seconds(step) for step in steps] for _ in range(1 + TIMED_STEPS)]
-    for each, times in zip(plans, zip(*rounds[1:], strict=True), strict=True):
-        each["seconds"].append(statistics.median(times) / DEVICES)
+        # They take turns, and the shortest counts: others grew the heap, or were disturbed.
+        rounds = [[processor_seconds(step) for step in steps] for _ in range(TIMED_STEPS)]
+    for each, times in zip(plans, zip(*rounds, strict=True), strict=True):
+        each["seconds"].append(min(times) / DEVICES)
     return plans
 
 
