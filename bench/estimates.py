@@ -45,7 +45,9 @@ def correlation_row(what: str, plans: list[Plan]) -> Row:
     ratios = [taken / estimate for estimate, taken in zip(estimated, measured, strict=True)]
     text = f"{len(plans)} plans take {min(ratios):.2f} to {max(ratios):.2f} times their estimates"
     holds = correlation >= LEAST_CORRELATION
-    return Row(f"Rank correlation, {what}", f"{correlation:.2f}", text, f"{LEAST_CORRELATION}", holds)
+    return Row(
+        f"Rank correlation, {what}", f"{correlation:.2f}", text, f"{LEAST_CORRELATION}", holds
+    )
 
 
 def estimate_accuracy(_: Inputs, scratch: Path) -> Iterator[Row]:

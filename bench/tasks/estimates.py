@@ -24,7 +24,7 @@ from bench.tasks.workers import PinnedWorkers
 Summary = dict[str, Any]
 Step = Callable[[], object]
 WARM_STEPS = 2
-WATCHED_STEPS = 3
+WATCHED_STEPS = 4
 TIMED_STEPS = 7
 
 
@@ -44,7 +44,9 @@ def has_exact_variables(session: Any, summary: Summary) -> bool:
             names = [v["name"] for v in summary["variables"] if v.get("stage") in [None, *stages]]
             with tf.device(f"/device:CPU:{device}"):
                 handle = partial(tf.raw_ops.VarHandleOp, dtype="float32", shape=None)
-                shapes.append([tf.raw_ops.VariableShape(input=handle(shared_name=n)) for n in names])
+                shapes.append(
+                    [tf.raw_ops.VariableShape(input=handle(shared_name=n)) for n in names]
+                )
     held = [sum(4 * int(np.prod(shape)) for shape in each) for each in session.run(shapes)]
     return held == [device["variable_bytes"] for device in summary["devices"]]
 
@@ -96,7 +98,7 @@ def in_one_process(name: str, command: str, hardware: str, scratch: str) -> list
             (estimate,), devices = summary["estimates"], summary["devices"]
             busy = [stage["busy_seconds"] for stage in estimate["stages"]] or [estimate["seconds"]]
             variables = sum(device["variable_bytes"] for device in devices)
-            measured = variables + statistics.median(growths[WARM_STEPS:])
+            measured = variables + max(growths[WARM_STEPS:])
             plans.append(
                 {
                     "plan": plan,

@@ -33,7 +33,7 @@ bool stays_on_host(Value value) {
 }  // namespace
 
 OpWork OpRunner::run(Node& node, Frame& frame, const Origin& origin) {
-  // The devices of a process are seldom all in such a kernel at once.
+  // Devices that run the same ops are in such a kernel at once. A process's stages seldom all are.
   constexpr double kShareOfScratch = 0.5;
   const Stores stores = traits_of(node).stores;
   const bool is_cpu = cost_.hardware().is_cpu;
@@ -59,8 +59,9 @@ OpWork OpRunner::run(Node& node, Frame& frame, const Origin& origin) {
   write_variables(node, frame, origin);
   const OpWork work = is_view ? OpWork() : work_in(node, frame);
   if (is_cpu && work.cpu_scratch_bytes > 0) {
-    const bool is_alone = cost_.sharers(cost_.mesh().splitting_axes()) == 1;
-    memory_.allocate_briefly(work.cpu_scratch_bytes * (is_alone ? 1 : kShareOfScratch), origin);
+    const bool takes_turns = local_.step.has_stages() &&
+                             cost_.sharers(AxisList::of_mask(1U << local_.step.stage_axis)) > 1;
+    memory_.allocate_briefly(work.cpu_scratch_bytes * (takes_turns ? kShareOfScratch : 1), origin);
   }
   if (const double workspace = is_cpu ? 0 : gpu_workspace_bytes(node, local_); workspace > 0)
     memory_.allocate_briefly(workspace, origin);

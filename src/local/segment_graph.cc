@@ -65,8 +65,10 @@ void SegmentGraph::add_results(int n, Node& node, const ValueSizes& sizes) {
   }
 }
 
-// Edges that lead to a greater depth close no cycle.
+// Edges close no cycle if they lead to a greater depth, or at the same depth from a node that
+// writes nothing.
 void SegmentGraph::put_writes_after_readers(std::span<Node* const> nodes) {
+  const auto writes = [&](int n) { return declared_effect(*nodes[n]) == Effect::kWritesVariables; };
   absl::flat_hash_map<Value, Numbers> readers_by_handle;
   for (int n = 0; n < std::ssize(nodes); ++n) {
     if (!reads_variable(*nodes[n])) continue;
@@ -75,10 +77,11 @@ void SegmentGraph::put_writes_after_readers(std::span<Node* const> nodes) {
     all.insert(all.end(), own.begin(), own.end());
   }
   for (int write = 0; write < std::ssize(nodes) && !readers_by_handle.empty(); ++write) {
-    if (declared_effect(*nodes[write]) != Effect::kWritesVariables) continue;
+    if (!writes(write)) continue;
     for (const Value handle : nodes[write]->inputs()) {
       for (const int reader : value_or(readers_by_handle, handle)) {
-        if (members[reader].depth < members[write].depth) link(reader, write);
+        const int lead = members[write].depth - members[reader].depth;
+        if (lead > 0 || (lead == 0 && !writes(reader))) link(reader, write);
       }
     }
   }

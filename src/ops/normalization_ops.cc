@@ -60,7 +60,7 @@ OpFamily normalization_ops() {
               {"Softmax LogSoftmax", "... c -> ... c; code softmax c", kReduces, kInPlace,
                Fails::kIfShapesDiffer, CpuCost{100}},
               {"SparseSoftmaxCrossEntropyWithLogits",
-               "n c, n -> n, n c; code sparse_cross_entropy c", kInPlace, CpuCost{100}},
+               "n c, n -> n, n c; code sparse_cross_entropy c", kInPlace, CpuCost{450}},
               {"SoftmaxCrossEntropyWithLogits", cross_entropy, "n c, n c -> n, n c", kInPlace,
                CpuCost{100}},
               {"FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", batch_norm, kWholeBatch,

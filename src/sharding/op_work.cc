@@ -93,6 +93,10 @@ class WorkCounter {
     const double places = features * terms / std::max(elements(roles.filter), 1.0);
     const double patch_bytes = places * terms * element_bytes(node_.output().type());
     work.cpu_scratch_bytes = std::min(patch_bytes, kMostScratch);
+    // The filter's gradient reads the patches across their rows.
+    constexpr double kToTransposeAnElement = 80;
+    if (node_.op().find("Filter") != std::string_view::npos)
+      work.cpu_operations = kToTransposeAnElement * places * terms;
   }
 
   // Each step of each row multiplies by all the weights, and its gradient does so twice.

@@ -69,7 +69,7 @@ TEST(Waves, BranchesOverlapWhereThePeakIsElsewhere) {
     scaled = Mul(x, sum)
     y = Pack(scaled, scaled, scaled) axis=0
     return y)");
-  EXPECT_THAT(fences_of(*module), IsEmpty());
+  EXPECT_THAT(fences_of(*module), ElementsAre(testing::EndsWith("< y")));
 }
 
 TEST(Waves, ADerivativeWaitsPastACollectiveIfItsOperandIsKeptNearlyAsLong) {
