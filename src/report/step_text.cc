@@ -61,10 +61,12 @@ std::string devices_text(const std::vector<int>& devices) {
 }
 
 std::string variables_text(const ShardSummary& summary, int stage) {
-  std::vector<std::string_view> names;
-  for (const ShardSummary::Variable& variable : summary.variables) {
-    if (variable.stage == stage) names.push_back(variable.name);
-  }
+  auto held = filtered(summary.variables, [&](const auto& each) { return each.stage == stage; });
+  // A weight goes before its optimizer's slots, which have longer names.
+  std::ranges::stable_sort(held, {}, [](const ShardSummary::Variable& variable) {
+    return std::pair(-variable.bytes, variable.name.size());
+  });
+  const std::vector<std::string> names = mapped(held, &ShardSummary::Variable::name);
   if (names.size() <= 3) return names.empty() ? "no variables" : join(names, ", ");
   return fmt::format("{} and {} more variables", names[0], names.size() - 1);
 }
@@ -111,12 +113,23 @@ std::string recomputation_text(const ShardSummary& summary) {
   return text.empty() && summary.recomputes ? "Recomputed: nothing\n" : text;
 }
 
+// How a standard plan was made to fit, or that it does not.
+std::string remarks_on(const ShardSummary::ComparedPlan& plan) {
+  std::vector<std::string> remarks;
+  const std::vector<std::string_view> words = split(plan.flags, ' ');
+  if (const auto flag = std::ranges::find(words, "--micro-batches"); words.end() - flag > 1)
+    remarks.push_back(fmt::format("{} micro-batches", flag[1]));
+  if (is_one_of("--recompute", words)) remarks.emplace_back("recomputed");
+  if (!plan.fits) remarks.emplace_back("does not fit");
+  return join(remarks, ", ");
+}
+
 std::string compared_text(const ShardSummary& summary) {
   if (summary.compared.empty()) return "";
   std::vector<std::vector<std::string>> rows = {{"", "Mesh", "Time", "Memory", "Of peak", ""}};
   for (const ShardSummary::ComparedPlan& plan : summary.compared) {
     rows.push_back({plan.name, plan.mesh, seconds_text(plan.seconds), bytes_text(plan.peak_bytes),
-                    percent_text(plan.share_of_peak), plan.fits ? "" : "does not fit"});
+                    percent_text(plan.share_of_peak), remarks_on(plan)});
   }
   const auto width = [&](size_t column) {
     return std::ranges::max(mapped(rows, [&](const auto& row) { return row[column].size(); }));

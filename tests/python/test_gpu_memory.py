@@ -11,6 +11,7 @@ from sharding import Loaded, assert_same, estimate, export, floats, layouts, sha
 
 ON_GPUS = ("--devices", "gpu")
 BY_COPIES = ("--collectives", "dataflow")
+STAGES = ("--pipeline", "stage")
 MEBIBYTE = 2**20
 
 
@@ -126,6 +127,17 @@ def test_the_estimate_bounds_the_peak_closely(graphshard, trainers, case):
     # When copies are made is up to the threads, and the estimate counts on the worst.
     assert min(peaks) <= 1
     assert (0.98 if plan == "one" else 0.7) <= max(peaks) <= 1.1
+
+
+@pytest.mark.parametrize(
+    "plan", [[1], ["stage=2", *STAGES], ["stage=2,data=2", *STAGES, "--recompute", *BY_COPIES]]
+)
+def test_the_estimate_follows_each_stage_and_its_micro_batches(graphshard, trainers, plan):
+    model, inputs = trainers("attention")
+    sharded = shard(graphshard, model, *plan, *ON_GPUS, "--micro-batches", "8", name="staged")
+    (loaded := LoadedOnGpus(sharded.path))(**inputs)
+    for gpu, device in enumerate(sharded.summary["devices"]):
+        assert 0.7 <= loaded.activity.peaks[gpu] / device["peak_bytes"] <= 1.2
 
 
 def test_one_gpu_updates_each_weight_as_its_gradient_comes(graphshard, trainers):

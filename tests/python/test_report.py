@@ -1,11 +1,14 @@
 """--report and --dry-run: the files, the JSON, and the page in Chromium."""
 
+import itertools
 import json
+import re
 import shutil
 
 import pytest
 import tensorflow as tf
 from playwright.sync_api import expect, sync_playwright
+from sharding import export
 
 # Two layers, an op that is replicated, and a tensor that nothing splits.
 NETWORK = """
@@ -365,3 +368,80 @@ def test_a_large_plan_renders_only_what_is_open(plan, show):
     why.get_by_role("button", name="more steps").click()
     expect(why.locator("li")).to_have_count(56)
     assert page.locator("*").count() < 2500
+
+
+STAGES = ["--mesh", "stage=2,data=2", "--pipeline", "stage"]
+
+
+@pytest.fixture(scope="module")
+def deep_trainer(tmp_path_factory):
+    """Six layers, whose loss needs the whole batch's mean."""
+    weights = [tf.Variable(tf.eye(64), name=f"w{i}") for i in range(6)]
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            for w in weights:
+                x = tf.tanh(x @ w)
+            loss = tf.reduce_sum((x - tf.reduce_mean(x, 0, name="centre")) ** 2)
+        for w, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+            w.assign_sub(gradient)
+        return loss
+
+    path = tmp_path_factory.mktemp("deep") / "model"
+    return export(path, step, {"x": tf.zeros([4096, 64])}, weights)
+
+
+def test_the_summary_names_barriers_stages_and_what_is_recomputed(graphshard, deep_trainer):
+    flags = ["shard", deep_trainer, *STAGES, "--micro-batches", "8", "--dry-run"]
+    text = graphshard(*flags).stdout
+    assert "Micro-batches: 8\n" in text and "Stages: 2 along stage; the bubble is" in text
+    assert re.search(r"Barrier in .*centre \(Mean\) needs the whole batch; .* is kept", text)
+    assert "--recompute keeps less" in text and "Recomputed" not in text
+    assert re.search(r"1 on devices 2, 3: busy for .*; w", text)
+
+    kept, again = (
+        json.loads(graphshard(*flags, "--json", *more).stdout) for more in ([], ["--recompute"])
+    )
+    stages = [v["stage"] for v in sorted(kept["variables"], key=lambda v: v["name"])]
+    assert stages == sorted(stages) and set(stages) == {0, 1}
+    assert kept["barriers"][0]["kept_bytes"] > again["barriers"][0]["kept_bytes"]
+    (sent,) = (each for each in kept["exchanges"] if each["kind"] == "send")
+    # Each micro-batch's activations go ahead, or their gradients back.
+    assert sent["count"] >= 8 and sent["bytes"] >= 2048 * 64 * 4
+    plain, recomputing = kept["estimates"][0], again["estimates"][0]
+    assert plain["recomputed_seconds"] == 0 < recomputing["recomputed_seconds"]
+    # What is computed again is no useful work.
+    useful = [each["share_of_peak"] * each["seconds"] for each in (plain, recomputing)]
+    assert useful[0] == pytest.approx(useful[1]) == 17 * 2 * 4096 * 64 * 64 / 80e9 / 4
+
+
+def test_the_page_draws_the_stages(plan, show, deep_trainer):
+    data, path = plan(deep_trainer, *STAGES, "--micro-batches", "4", "--recompute")
+    (signature,) = data["signatures"]
+    for stage in (0, 1):
+        spans = sorted((s["start"], s["end"]) for s in signature["spans"] if s["stage"] == stage)
+        assert all(a[1] <= b[0] + 1e-9 for a, b in itertools.pairwise(spans))
+        assert spans[-1][1] <= signature["seconds"] + 1e-9
+    assert [each["name"] for each in data["compared"][:2]] == ["this plan", "one device"]
+    assert {axis for cut in data["layouts"][-1]["cuts"] for axis in cut["axes"]} <= {"data"}
+
+    page = show(path)
+    expect(page.locator(".lanes rect:not(.again)")).to_have_count(len(signature["spans"]))
+    expect(page.locator(".lanes .again").first).to_be_visible()
+    expect(page.locator("#barrier-list")).to_contain_text("centre")
+    expect(page.locator("#recomputed-list")).to_contain_text("MatMul")
+    expect(page.locator("#compared-list .plan:not(.titles)")).to_have_count(len(data["compared"]))
+    page.locator(".grid button").last.click()
+    expect(page.locator("#collective-stage")).to_contain_text("stage 1")
+    page.locator("#stage-list summary").last.click()
+    page.locator("#stage-list").get_by_role("button", name="w5").click()
+    expect(page.locator("#explain")).to_contain_text("stage 1")
+
+
+def test_a_timeline_does_not_grow_with_the_micro_batches(plan, deep_trainer):
+    few, many = (
+        plan(deep_trainer, *STAGES, "--micro-batches", count)[0]["signatures"][0]
+        for count in ("1024", "2048")
+    )
+    assert len(many["spans"]) <= len(few["spans"]) + 8
+    assert max(span["micro_batch"] or 0 for span in many["spans"]) == 2047

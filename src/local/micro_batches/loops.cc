@@ -313,7 +313,7 @@ void make_loops(Function& region, int entry, TimeFlow& flow, LocalProgram& progr
                           [&](const Node& node) { return repeated.contains(&node); });
     if (epochs[phase] > 0) loop->set_attr(kEpochAttr, attr::integer(epochs[phase]));
     // Each micro-batch of a large input goes only to the device that has use for it.
-    if (!target.is_one_site() && program.step.stage_mesh(target.mesh).num_devices() > 1 &&
+    if (!target.is_one_site() && target.num_devices() > 1 &&
         is_one_of(&region, mapped(program.entries, &Entry::function)))
       stream_inputs(*loop);
   }

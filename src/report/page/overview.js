@@ -71,7 +71,8 @@ function timeFigure() {
     secondsText(callSeconds()),
     bar(callSeconds(), ["work", work], ["collective", waiting]),
     small(span("key collective", `${percentText(waiting, callSeconds())} of it waiting for collectives`)),
-    report.pipeline && small(`${percentText(signature().idle_seconds, callSeconds())} waiting for other stages`),
+    report.pipeline &&
+      small(`${percentText(signature().idle_seconds, callSeconds())} waiting for other stages`),
   );
 }
 

@@ -163,7 +163,7 @@ function showCompared() {
     html(
       "div",
       { class: "row plan" },
-      span("", html(i === 0 ? "b" : "span", {}, name), " ", small(flags)),
+      span("", html(i === 0 ? "b" : "span", {}, name), " ", small(flags.replace(/^--mesh \S+ ?/, ""))),
       code(mesh),
       bar(slowest, [i === 0 ? "work" : "held", seconds]),
       span("number", secondsText(seconds)),
