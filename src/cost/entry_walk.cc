@@ -1,6 +1,7 @@
 #include "cost/entry_walk.h"
 
 #include "local/devices.h"
+#include "local/host_work.h"
 #include "ops/traits.h"
 
 namespace graphshard {
@@ -104,6 +105,7 @@ void EntryWalk::run_node(Node& node, Frame& frame, Context at) {
   const OpWork work = ops_.run(node, frame, node.origin());
   ledger_.compute(cost_.seconds(work) * at.times, work.operations * at.times);
   if (at.loop != nullptr && traits_of(node).stores.operand >= 0) note_store(node, frame, at);
+  if (at.loop != nullptr && node.has_attr(kAtSourceAttr)) note_early_rows(node, frame, at);
 }
 
 }  // namespace graphshard

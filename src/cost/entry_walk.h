@@ -15,23 +15,26 @@ class EntryWalk {
   Ledger& run(Function& entry);
 
  private:
-// What the walk gathers in the body of a loop of micro-batches.
-struct MicroBatchLoop {
-  double count;
-  int first_tick;
-  std::vector<PipelineLoop::Task> tasks = {};
-  std::vector<PipelineLoop::Transfer> transfers = {};
-  std::vector<LiveRanges::Copies> stored = {};
-};
+  // What the walk gathers in the body of a loop of micro-batches.
+  struct MicroBatchLoop {
+    double count;
+    int first_tick;
+    int open_iterations;
+    std::vector<PipelineLoop::Task> tasks = {};
+    std::vector<PipelineLoop::Transfer> transfers = {};
+    std::vector<LiveRanges::Copies> stored = {};
+    // The rows of the inputs that have come for later iterations.
+    std::vector<LiveRanges::Buffer> early_rows = {};
+  };
 
-// Where the walk is.
-struct Context {
-  int stage;  // That runs the region, or kAllStages if its steps say which.
-  double times = 1;
-  bool is_recomputed = false;
-  bool is_entry = false;
-  MicroBatchLoop* loop = nullptr;
-};
+  // Where the walk is.
+  struct Context {
+    int stage;  // That runs the region, or kAllStages if its steps say which.
+    double times = 1;
+    bool is_recomputed = false;
+    bool is_entry = false;
+    MicroBatchLoop* loop = nullptr;
+  };
 
   // One run of a region.
   struct Run {
@@ -71,6 +74,7 @@ struct Context {
   void run_micro_batches(Node& loop, Frame& frame, Context at);
   std::vector<Held> later_operands(Node& loop, Frame& frame, const Context& at);
   void note_store(const Node& node, const Frame& frame, const Context& at);
+  void note_early_rows(Node& node, const Frame& frame, const Context& at);
   void run_task(Node& task, Frame& frame, const Context& at);
 
   const LocalProgram& local_;

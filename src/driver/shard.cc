@@ -346,11 +346,11 @@ class ShardPipeline {
       summarize_collectives(key, collectives_[entry], target_.mesh, summary_);
     }
     if (!has_estimates()) return;
-    summarize_estimate(key, estimates_[number],
-                       seconds_at_peak(*facts_, *program_.entries[entry].function, hardware_),
+    Function& global = *program_.entries[entry].function;
+    summarize_estimate(key, estimates_[number], seconds_at_peak(*facts_, global, hardware_),
                        hardware_, summary_);
     // A dry run's program has only the signatures.
-    summarize_barriers(key, local_, options_.dry_run ? number : entry, estimates_[number],
+    summarize_barriers(key, local_, options_.dry_run ? number : entry, global, estimates_[number],
                        summary_);
   }
 

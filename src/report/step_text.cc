@@ -40,13 +40,13 @@ std::string micro_batches_text(const ShardSummary& summary) {
   double kept = 0;
   for (size_t i = 0; i < barriers.size(); ++i) {
     if (i < kMostListed) text += barrier_text(barriers[i]);
-    kept += static_cast<double>(barriers[i].kept_bytes);
+    if (barriers[i].repeated_share == 0) kept += static_cast<double>(barriers[i].kept_bytes);
   }
   if (barriers.size() > kMostListed)
     text += text_line("  and {} more barriers; --json lists all", barriers.size() - kMostListed);
   const int64_t peak = std::ranges::max(mapped(summary.devices, &ShardSummary::Device::peak_bytes));
   if (!summary.recomputes && kept > kWorthRecomputing * static_cast<double>(peak))
-    text += "  --recompute keeps less across barriers, and repeats work instead\n";
+    text += "  --recompute can keep less across these, by repeating the products before them\n";
   return text;
 }
 

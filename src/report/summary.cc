@@ -1,5 +1,6 @@
 #include "report/summary.h"
 
+#include "local/effects.h"
 #include "report/tensor_table.h"
 #include "support/text.h"
 
@@ -30,6 +31,19 @@ std::vector<ShardSummary::Estimate::Recomputed> recomputed_by_op(const Estimate&
   std::vector<Recomputed> all = mapped(by_op, [](const auto& entry) { return entry.second; });
   std::ranges::stable_sort(all, std::greater(), &Recomputed::seconds);
   return all;
+}
+
+// The partitioner may have made several ops of it, such as a sum and a division of a mean.
+std::string_view op_in_model(const Barrier& barrier, Function& global) {
+  std::string_view op = barrier.op;
+  any_within(global.body().nodes(), [&](const Node& node) {
+    const Origin origin = node.origin();
+    if (origin.node != barrier.origin.node || scoped_name(origin) != scoped_name(barrier.origin))
+      return false;
+    if (!has_regions(node) && !is_interface(node)) op = node.op();
+    return true;
+  });
+  return op;
 }
 
 void summarize_step(const StepPlan& step, const Mesh& mesh, ShardSummary& summary) {
@@ -117,10 +131,11 @@ void summarize_collectives(const std::string& signature, const Estimate& estimat
 }
 
 void summarize_barriers(const std::string& signature, const LocalProgram& program, int entry,
-                        const Estimate& estimate, ShardSummary& summary) {
+                        Function& global, const Estimate& estimate, ShardSummary& summary) {
   for (const Barrier& barrier : program.barriers) {
     if (barrier.entry != entry) continue;
-    summary.barriers.push_back({signature, scoped_name(barrier.origin), std::string(barrier.op),
+    summary.barriers.push_back({signature, scoped_name(barrier.origin),
+                                std::string(op_in_model(barrier, global)),
                                 capped_bytes(barrier.kept_bytes),
                                 share_of(barrier.repeated_operations, estimate.operations)});
   }

@@ -26,8 +26,9 @@ void summarize_collectives(const std::string& signature, const Estimate& estimat
 void summarize_estimate(const std::string& signature, const Estimate& estimate,
                         double seconds_at_peak, const Hardware& hardware, ShardSummary& summary);
 
+// `entry` numbers it in the local program, and `global` is its function before partitioning.
 void summarize_barriers(const std::string& signature, const LocalProgram& program, int entry,
-                        const Estimate& estimate, ShardSummary& summary);
+                        Function& global, const Estimate& estimate, ShardSummary& summary);
 
 // After the estimates of all signatures.
 void summarize_comparison(const std::vector<ComparedPlan>& plans, const Hardware& hardware,

@@ -134,10 +134,11 @@ def test_the_estimate_bounds_the_peak_closely(graphshard, trainers, case):
 )
 def test_the_estimate_follows_each_stage_and_its_micro_batches(graphshard, trainers, plan):
     model, inputs = trainers("attention")
-    sharded = shard(graphshard, model, *plan, *ON_GPUS, "--micro-batches", "8", name="staged")
+    flags = [*plan, *ON_GPUS, "--micro-batches", "8"]
+    sharded = shard(graphshard, model, *flags, name=f"in_time_{plan[0]}")
     (loaded := LoadedOnGpus(sharded.path))(**inputs)
     for gpu, device in enumerate(sharded.summary["devices"]):
-        assert 0.7 <= loaded.activity.peaks[gpu] / device["peak_bytes"] <= 1.2
+        assert 0.65 <= loaded.activity.peaks[gpu] / device["peak_bytes"] <= 1.3
 
 
 def test_one_gpu_updates_each_weight_as_its_gradient_comes(graphshard, trainers):

@@ -396,7 +396,7 @@ def test_the_summary_names_barriers_stages_and_what_is_recomputed(graphshard, de
     text = graphshard(*flags).stdout
     assert "Micro-batches: 8\n" in text and "Stages: 2 along stage; the bubble is" in text
     assert re.search(r"Barrier in .*centre \(Mean\) needs the whole batch; .* is kept", text)
-    assert "--recompute keeps less" in text and "Recomputed" not in text
+    assert "of the products run again" in text and "--recompute" not in text
     assert re.search(r"1 on devices 2, 3: busy for .*; w", text)
 
     kept, again = (
@@ -404,15 +404,17 @@ def test_the_summary_names_barriers_stages_and_what_is_recomputed(graphshard, de
     )
     stages = [v["stage"] for v in sorted(kept["variables"], key=lambda v: v["name"])]
     assert stages == sorted(stages) and set(stages) == {0, 1}
-    assert kept["barriers"][0]["kept_bytes"] > again["barriers"][0]["kept_bytes"]
+    # A device's rows of one tensor, for the price of repeating products.
+    assert kept["barriers"][0]["kept_bytes"] == 2048 * 64 * 4
+    assert 0 < kept["barriers"][0]["repeated_share"] <= 6 / 17
     (sent,) = (each for each in kept["exchanges"] if each["kind"] == "send")
     # Each micro-batch's activations go ahead, or their gradients back.
     assert sent["count"] >= 8 and sent["bytes"] >= 2048 * 64 * 4
     plain, recomputing = kept["estimates"][0], again["estimates"][0]
-    assert plain["recomputed_seconds"] == 0 < recomputing["recomputed_seconds"]
+    assert plain["recomputed_seconds"] < recomputing["recomputed_seconds"]
     # What is computed again is no useful work.
     useful = [each["share_of_peak"] * each["seconds"] for each in (plain, recomputing)]
-    assert useful[0] == pytest.approx(useful[1]) == 17 * 2 * 4096 * 64 * 64 / 80e9 / 4
+    assert useful == pytest.approx([17 * 2 * 4096 * 64 * 64 / 80e9 / 4] * 2)
 
 
 def test_the_page_draws_the_stages(plan, show, deep_trainer):

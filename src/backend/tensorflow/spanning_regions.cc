@@ -2,6 +2,7 @@
 // their own would wait for one another. A conditional is Switch and Merge nodes: TensorFlow's own
 // lowering of an If would bring all results to one device.
 #include "backend/tensorflow/region_emitter.h"
+#include "local/stages/pipeline.h"
 
 namespace graphshard {
 namespace {
@@ -15,12 +16,6 @@ Value branch_taken(Builder& b, const Node& conditional, Value index) {
   const Value last = b.integer(std::ssize(regions_of(conditional)) - 1);
   return b.op("SelectV2",
               {b.op("Less", {index, b.integer(0)}), last, b.op("Minimum", {index, last})});
-}
-
-// A write must not overtake a read of the iteration before. A pipeline has no writes, and keeps
-// its own order. There, an iteration lasts on each stage until the last stage has sent its part.
-int open_iterations(const Node& loop, const LocalProgram& program) {
-  return is_pipeline(loop) ? program.step.num_stages(program.mesh) + 2 : 1;
 }
 
 }  // namespace

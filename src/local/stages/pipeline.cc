@@ -373,4 +373,10 @@ void pipeline_loops(LocalProgram& program, const Target& target) {
   }
 }
 
+// A write must not overtake a read of the iteration before. A pipeline has no writes, and keeps
+// its own order. There, an iteration lasts on each stage until the last stage has sent its part.
+int open_iterations(const Node& loop, const LocalProgram& program) {
+  return is_pipeline(loop) ? program.step.num_stages(program.mesh) + 2 : 1;
+}
+
 }  // namespace graphshard

@@ -10,4 +10,7 @@ namespace graphshard {
 // does not grow with their number.
 void pipeline_loops(LocalProgram& program, const Target& target);
 
+// How many iterations of a loop may be under way at once.
+int open_iterations(const Node& loop, const LocalProgram& program);
+
 }  // namespace graphshard

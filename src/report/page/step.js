@@ -2,7 +2,7 @@
 
 const SPAN_TINTS = new Map([
   ["steady", ["steady", "micro-batches not drawn"]],
-  ["other", ["held", "outside the loop"]],
+  ["other", ["held", "outside the pipeline"]],
   ["forward", ["work", "forward"]],
   ["backward", ["backward", "backward"]],
   ["forward and backward", ["both", "forward and backward"]],

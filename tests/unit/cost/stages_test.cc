@@ -44,7 +44,8 @@ class StagedEstimate : public testing::Test {
     module_ = parse_graph(fmt::format(R"(
       program = _LocalProgram mesh="stage={}" devices="cpu" entries=[@main] {}
       {}
-      {})", stages, stages > 1 ? pipeline : "", variables, functions));
+      {})",
+                                      stages, stages > 1 ? pipeline : "", variables, functions));
     auto [program, target] = read_annotations(*module_);
     schedule(program);
     infer_local_shapes(program);
