@@ -65,8 +65,9 @@ class OpenTensors {
     int open = 0;
     for (auto change = changes.begin(); change != changes.end(); ++change) {
       open += change->second;
-      levels_.push_back({open == 0 ? kUnplaced : (change->first + std::next(change)->first) / 2, open});
-      if (open > 0 && open >= highest_.open) highest_ = levels_.back();
+      levels_.push_back(
+          {open == 0 ? kUnplaced : (change->first + std::next(change)->first) / 2, open});
+      if (open > highest_.open) highest_ = levels_.back();
     }
   }
 

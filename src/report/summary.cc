@@ -139,6 +139,14 @@ void summarize_barriers(const std::string& signature, const LocalProgram& progra
                                 capped_bytes(barrier.kept_bytes),
                                 share_of(barrier.repeated_operations, estimate.operations)});
   }
+  const auto is_loop = [](const Node& node) { return node.has_attr(kMicroBatchesAttr); };
+  if (program.step.micro_batches > 1 &&
+      !any_within(program.entries[entry].function->body().nodes(), is_loop)) {
+    summary.notes.push_back(
+        fmt::format("the signature '{}' runs in one piece despite --micro-batches: no op of it "
+                    "works on the rows of an input",
+                    signature));
+  }
 }
 
 void summarize_comparison(const std::vector<ComparedPlan>& plans, const Hardware& hardware,

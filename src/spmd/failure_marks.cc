@@ -230,7 +230,10 @@ void FailureMarks::finish() {
     // Of the nodes that stand for a write, only the op itself can fail.
     const bool fails = made->may_fail && (!is_device_write(global) || local->op() == global.op());
     if (fails || may_fail(*local)) local->set_attr(kMayFailAttr, marks.at(made->is_steady ? 1 : 0));
-    if (global.has_attr(kNeededByAttr) && (may_fail(*local) || has_regions(*local))) {
+    // Where sizes were taken to be equal, the op leaves its failure to a check before it.
+    const bool is_checked =
+        !region_.partitioning().equated_sizes.empty() && does_the_work(*local, global);
+    if (global.has_attr(kNeededByAttr) && (may_fail(*local) || has_regions(*local) || is_checked)) {
       region_.local().add_control_result(local)->set_attr(kNeededByAttr,
                                                           global.attr(kNeededByAttr));
     }

@@ -29,9 +29,10 @@ class GraphSize {
     const double edge_bytes = has_long_names ? 48 : 11;
     double bytes = 0;
     for (const Step& step : program_.schedules.at(&region)) {
-      const Node& first = *step.nodes[0];
+      Node& first = *step.nodes[0];
       if (step.kind == Step::Kind::kJoint) {
         for (Function* inner : regions_of(first)) bytes += bytes_of(*inner);
+        if (has_regions(first)) bytes += bytes_of_interface(first);
         continue;
       }
       const Parts parts =
@@ -43,6 +44,21 @@ class GraphSize {
   }
 
  private:
+  // Each device's value is an argument of a loop, or has a node in each branch and one after them.
+  double bytes_of_interface(Node& owner) const {
+    constexpr double kBytesOfANode = 110;
+    const auto devices = [&](DeviceSet set) {
+      return target_.num_devices() / target_.mesh.num_shards(set.axes);
+    };
+    double nodes = 0;
+    for (int i = 0; owner.is(kLoopOp) && i < owner.num_inputs(); ++i)
+      nodes += devices(devices_taking(owner, i));
+    for (int r = 0; !owner.is(kLoopOp) && r < owner.num_outputs(); ++r)
+      nodes += static_cast<double>(regions_of(owner).size() + 1) *
+               devices(devices_holding(owner.output(r)));
+    return nodes * kBytesOfANode;
+  }
+
   static Parts of_segment(const Step& step) {
     const absl::flat_hash_set<const Node*> members(step.nodes.begin(), step.nodes.end());
     absl::flat_hash_set<Value> operands;

@@ -16,7 +16,10 @@ class LayerFinder {
         is_seen_(is_data_.size()),
         uses_(forward_.size()) {
     for (size_t at = 0; at < forward_.size(); ++at) {
-      if (is_data_[forward_[at]->id()]) uses_[at] = new_weights_of(*forward_[at]);
+      // What a loop or a conditional writes finds its stage inside.
+      const bool updates =
+          has_regions(*forward_[at]) && any_within({forward_[at]}, is_device_write);
+      if (is_data_[forward_[at]->id()] && !updates) uses_[at] = new_weights_of(*forward_[at]);
     }
   }
 
