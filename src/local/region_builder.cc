@@ -1,16 +1,10 @@
 #include "local/region_builder.h"
 
 #include "local/schedule.h"
+#include "ops/kernels.h"
 
 namespace graphshard {
 namespace {
-
-// TensorFlow takes only these out of a list. The others go in inside an optional.
-bool can_be_listed(DataType type) {
-  return type == DataType::kString || type == DataType::kVariant || type == DataType::kBool ||
-         is_integer(type) || is_complex(type) || type == DataType::kFloat ||
-         type == DataType::kDouble || type == DataType::kHalf || type == DataType::kBfloat16;
-}
 
 NewAttrs list_of(DataType element) {
   return {{"element_dtype", attr::type(can_be_listed(element) ? element : DataType::kVariant)}};
@@ -27,6 +21,11 @@ void set_devices_since(size_t first_id, Node& last, DeviceSet devices) {
       if (is_new(source)) reach(source);
     });
   });
+}
+
+bool can_be_listed(DataType type) {
+  return type == DataType::kVariant || (type != DataType::kResource && can_be_cut(type) &&
+                                        !type_name(type).starts_with("float8"));
 }
 
 Value new_list(Builder& b, DataType element, int64_t slots) {

@@ -22,6 +22,8 @@ Value build_on(Graph& graph, DeviceSet devices, const Node& purpose, const Make&
   return made;
 }
 
+// Whether TensorFlow takes such tensors out of a list. The others go in inside an optional.
+bool can_be_listed(DataType type);
 // A list with a number of slots, each of which holds a tensor of any shape.
 Value new_list(Builder& b, DataType element, int64_t slots);
 // A slot is an int32 scalar.

@@ -27,16 +27,26 @@ def seen_by(program, folder, **options):
     return json.loads(done.stdout)
 
 
+def assert_same_checkpoints(*prefixes):
+    want, got = map(tensors_of, prefixes)
+    assert want.keys() == got.keys()
+    for key in want.keys() - {"_CHECKPOINTABLE_OBJECT_GRAPH"}:
+        np.testing.assert_allclose(got[key], want[key], 1e-3, 2e-5, err_msg=key)
+
+
 def test_training_survives_a_killed_worker_on_another_mesh(tmp_path):
     seen = seen_by("stock_clients", tmp_path)
     # A step, and a save over the last checkpoint.
     assert seen["errors"] == ["UnavailableError"] * 2
     np.testing.assert_allclose(seen["losses"], seen["unbroken"], rtol=1e-5)
     np.testing.assert_allclose(seen["again"], seen["unbroken"][STEPS_BEFORE], rtol=1e-5)
-    want, got = (tensors_of(tmp_path / name) for name in ("unbroken", "resumed"))
-    assert want.keys() == got.keys()
-    for key in want.keys() - {"_CHECKPOINTABLE_OBJECT_GRAPH"}:
-        np.testing.assert_allclose(got[key], want[key], 1e-3, 2e-5, err_msg=key)
+    assert_same_checkpoints(tmp_path / "unbroken", tmp_path / "resumed")
+
+
+def test_a_pipeline_trains_over_workers(tmp_path):
+    seen = seen_by("pipeline", tmp_path)
+    np.testing.assert_allclose(seen["staged"], seen["whole"], rtol=1e-5)
+    assert_same_checkpoints(tmp_path / "whole_saved", tmp_path / "staged_saved")
 
 
 def test_a_fault_names_its_worker_and_restore_mends_it(tmp_path):

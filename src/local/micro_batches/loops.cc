@@ -199,25 +199,29 @@ class LoopBuilder {
     const DeviceSet devices = devices_of(sink);
     const int64_t dimension = sink.attr("dimension").integer();
     const Value piece = build_on(body_.body(), devices, sink, [&](Builder& b) {
-      return with_first(b, sink.input(0), dimension);
+      const Value own = sink.input(0);
+      const bool as_bytes = sink.is(kAllGatherOp) && !can_be_listed(own.type());
+      return with_first(b, as_bytes ? b.bitcast(own, DataType::kUint8) : own, dimension);
     });
     const int result =
         sink.is(kAllReduceOp) ? add_up(sink, devices) : collect(piece, sink, devices);
-    endings_.emplace_back([this, &sink, devices, dimension, result](Node& loop) {
-      const DataType type = sink.output().type();
-      if (sink.is(kAllReduceOp)) program_.give_shape(loop.output(result), sink.input(0));
-      const Value whole = build_on(outer_, devices, sink, [&](Builder& b) {
-        if (!sink.is(kAllGatherOp)) return b.cast(loop.output(result), type);
-        const Value joined =
-            b.op("TensorListConcatV2",
-                 {loop.output(result), b.integer(-1), b.integers({}, DataType::kInt64)},
-                 {{"element_dtype", attr::type(type)}});
-        return with_first(b, joined, dimension);
-      });
-      program_.give_shape(whole, sink.output());
-      for (const Use use : uses_of(sink.output())) use.redirect(whole);
-      remove_node(program_, sink);
-    });
+    endings_.emplace_back(
+        [this, &sink, devices, dimension, result, listed = piece.type()](Node& loop) {
+          const DataType type = sink.output().type();
+          if (sink.is(kAllReduceOp)) program_.give_shape(loop.output(result), sink.input(0));
+          const Value whole = build_on(outer_, devices, sink, [&](Builder& b) {
+            if (!sink.is(kAllGatherOp)) return b.cast(loop.output(result), type);
+            const Value joined =
+                b.op("TensorListConcatV2",
+                     {loop.output(result), b.integer(-1), b.integers({}, DataType::kInt64)},
+                     {{"element_dtype", attr::type(listed)}});
+            const Value ordered = with_first(b, joined, dimension);
+            return listed == type ? ordered : b.bitcast(ordered, type);
+          });
+          program_.give_shape(whole, sink.output());
+          for (const Use use : uses_of(sink.output())) use.redirect(whole);
+          remove_node(program_, sink);
+        });
   }
 
   // What is the same for all micro-batches is handed out as the first one has it.

@@ -35,8 +35,8 @@ void restate_known_sizes(Node& collective, const Mesh& mesh) {
 // Spells one node that names time, among other axes or in a way of its own, in simpler ones.
 class Separation {
  public:
-  Separation(Node& node, const Mesh& mesh)
-      : node_(node), mesh_(mesh), b_(node.graph(), node.name()) {
+  Separation(Node& node, LocalProgram& program)
+      : node_(node), program_(program), b_(node.graph(), node.name()) {
     b_.set_origin(node.origin());
     int before = 0;
     while (axes_[before] != time_[0]) ++before;
@@ -123,9 +123,20 @@ class Separation {
   }
 
   Value gather(Value operand, int64_t dimension, double bytes) {
+    LocalShape shape = value_or(program_.shapes, operand);
+    const LocalShape whole =
+        node_.is(kAllGatherOp) ? value_or(program_.shapes, node_.output()) : LocalShape();
     for (const AxisList axes : parts_) {
       operand =
           collective(kAllGatherOp, operand, axes, bytes, {"dimension", attr::integer(dimension)});
+      // The first shard is the longest, so several of those may be longer than the whole.
+      if (!whole.empty() && !axes.empty()) {
+        const int64_t own =
+            shape.empty() ? whole[dimension] : shape[dimension] * mesh_.num_shards(axes);
+        shape = whole;
+        shape[dimension] = std::min(own, whole[dimension]);
+        program_.shapes[operand] = shape;
+      }
       bytes *= mesh_.num_shards(axes);
     }
     return operand;
@@ -156,7 +167,8 @@ class Separation {
   }
 
   Node& node_;
-  const Mesh& mesh_;
+  LocalProgram& program_;
+  const Mesh& mesh_ = program_.mesh;
   Builder b_;
   AxisList time_ = mesh_.time_axis();
   AxisList axes_ = axes_of(node_);
@@ -211,7 +223,7 @@ void separate_time_from_devices(LocalProgram& program) {
         if (is_collective(*node)) restate_known_sizes(*node, mesh);
         continue;
       }
-      const Value simpler = Separation(*node, mesh).run(defers_scatters);
+      const Value simpler = Separation(*node, program).run(defers_scatters);
       program.give_shape(simpler, node->output());
       if (node->has_attr(kVariesAttr)) simpler.node->set_attr(kVariesAttr, node->attr(kVariesAttr));
       region->body().replace_all_uses(node, simpler.node);
