@@ -77,11 +77,15 @@ def worker_speed_up(inputs: Inputs, scratch: Path) -> Iterator[Row]:
         whole, out = inputs.transformer(OVER_WORKERS).path, scratch / "out"
         cluster = write_cluster(scratch / "cluster", 2)
         graphshard("shard", whole, "-o", out, "--mesh", "data=2", "--cluster", cluster)
-        seen = task("workers.over_workers", OVER_WORKERS, [whole, out], COMMAND, cluster)
-        (one, two), (want, got) = seen["seconds"], seen["losses"]
-        if not math.isclose(got, want, rel_tol=1e-3):
-            sys.exit(f"two workers reach the loss {got}, and one {want}")
+        staged = scratch / "staged"
+        stages = ("--mesh", "stage=2", "--pipeline", "stage", "--micro-batches", "8")
+        graphshard("shard", whole, "-o", staged, *stages, "--cluster", cluster)
+        seen = task("workers.over_workers", OVER_WORKERS, [whole, out, staged], COMMAND, cluster)
+        (one, two, in_stages), (want, *others) = seen["seconds"], seen["losses"]
+        if not all(math.isclose(got, want, rel_tol=1e-3) for got in others):
+            sys.exit(f"two workers reach the losses {others}, and one {want}")
         yield speed_up(what, two, one, "1 worker", 1.3)
+        yield speed_up(f"{what}, in 2 stages", in_stages, one, "1 worker", 1.45)
         seen = task("workers.over_workers_with_key", OVER_WORKERS, out, COMMAND, scratch)
         (plain, with_key), (want, got) = seen["seconds"], seen["losses"]
         if not math.isclose(got, want, rel_tol=1e-3):
