@@ -30,8 +30,8 @@ def peak_row(model: str, plan: Plan) -> Row:
     error = estimated / measured - 1
     text = (
         f"{estimated / 2**20:.0f} MiB against {measured / 2**20:.0f}; "
-        f"{plan['variables'] / 2**20:.0f} of variables, {'exact' if plan['is_exact'] else 'WRONG'}; "
-        f"{times_of(plan)}"
+        f"{plan['variables'] / 2**20:.0f} of variables, "
+        f"{'exact' if plan['is_exact'] else 'WRONG'}; {times_of(plan)}"
     )
     holds = plan["is_exact"] and abs(error) <= MOST_ERROR
     return Row(f"Peak, {model}, {plan['plan']}", f"{error:+.0%}", text, f"{MOST_ERROR:.0%}", holds)

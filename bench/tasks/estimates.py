@@ -117,7 +117,7 @@ def in_one_process(name: str, command: str, hardware: str, scratch: str) -> list
 
 
 def over_workers(command: str, hardware: str, scratch: str, cluster: str) -> list[dict[str, Any]]:
-    """For each plan on two workers with a core each: the estimated and measured length of a step."""
+    """For each plan on two workers with a core each: a step's estimated and measured seconds."""
     source = Path(scratch, "over workers")
     inputs = small_transformer(source).inputs
     config = tf.compat.v1.ConfigProto(isolate_session_state=True)

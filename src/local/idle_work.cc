@@ -25,7 +25,8 @@ class IdleWork {
       for (const Node* node : steps[s].nodes) {
         numbers_[node->id()] = s;
         is_from_variables_[node->id()] =
-            is_segment && std::ranges::all_of(node->inputs(), at_hand) && has_no_effect(*node);
+            is_segment && has_no_effect(*node) &&
+            (std::ranges::all_of(node->inputs(), at_hand) || is_assigned(*node));
       }
     }
     for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
@@ -40,6 +41,12 @@ class IdleWork {
  private:
   static bool has_no_effect(const Node& node) {
     return (reads_variable(node) || !node.is_stateful()) && !has_regions(node);
+  }
+
+  // The variable takes over the buffer, so to keep the value costs nothing.
+  static bool is_assigned(const Node& node) {
+    return std::ranges::any_of(
+        node.uses(), [](Use use) { return !use.is_control() && use.user->is("AssignVariableOp"); });
   }
 
   bool is_at_hand(Value value) const {
