@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.inputs import Inputs
-from bench.processes import COMMAND, graphshard, task
+from bench.processes import COMMAND, task
 from bench.table import Row, not_measured
 from examples.local_cluster import why_no_private_network, write_cluster
 
@@ -52,7 +52,7 @@ def correlation_row(what: str, plans: list[Plan]) -> Row:
 
 def estimate_accuracy(_: Inputs, scratch: Path) -> Iterator[Row]:
     hardware = scratch / "measured.hardware"
-    graphshard("calibrate", "-o", hardware)
+    task("estimates.calibrate", COMMAND, hardware)
     for model in MODELS:
         plans = task("estimates.in_one_process", model, COMMAND, hardware, scratch, **ONE_HEAP)
         yield from (peak_row(model, plan) for plan in plans)

@@ -28,6 +28,10 @@ WATCHED_STEPS = 4
 TIMED_STEPS = 7
 
 
+def calibrate(command: str, hardware: str) -> None:
+    subprocess.run([command, "calibrate", "-o", hardware], check=True, stdout=subprocess.DEVNULL)
+
+
 def shard(command: str, source: Path, number: int, flags: list[str]) -> Summary:
     out = f"{source}-{number}"
     arguments = [command, "shard", str(source), "-o", out, "--json", "--force", *flags]
