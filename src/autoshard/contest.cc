@@ -69,14 +69,28 @@ std::vector<int> settle_stages(ProgramFacts& facts, const SearchTask& task, cons
   return trial.step.variable_stages;
 }
 
+struct Contest::Sharded {
+  Sharded(ProgramFacts& facts, Plan of, const std::vector<int>& signatures)
+      : plan(std::move(of)),
+        propagated(facts, plan),
+        program(insert_reshards(propagated.layouts, signatures)) {}
+
+  Plan plan;
+  Propagated propagated;
+  ShardedProgram program;
+};
+
+Contest::Contest(ProgramFacts& facts, const SearchTask& task) : facts_(facts), task_(task) {}
+Contest::~Contest() = default;
+
 bool Contest::is_budget_spent() const {
   constexpr size_t kValuesForTrials = 400'000;
-  return work_ > kValuesForTrials;
+  return values_partitioned_ > kValuesForTrials;
 }
 
 Contest::Outcome Contest::try_out(const StepPlan& step, const Mesh& mesh,
                                   const ShardedProgram& sharded) {
-  work_ += facts_.num_values();
+  values_partitioned_ += facts_.num_values();
   Target target = task_.target_with(mesh);
   LocalProgram trial;
   try {
@@ -128,8 +142,12 @@ Score Contest::enter(const Plan& plan, const std::function<Outcome()>& trial) {
 
 Score Contest::enter(const Plan& plan) {
   return enter(plan, [&] {
-    const Propagated propagated(facts_, plan);
-    return try_out(plan.step, plan.mesh, insert_reshards(propagated.layouts, task_.signatures));
+    Plan layouts = plan;
+    layouts.step.kept_share.reset();
+    layouts.step.interleaving = 1;
+    if (last_ == nullptr || !is_same(last_->plan, layouts))
+      last_ = std::make_unique<Sharded>(facts_, std::move(layouts), task_.signatures);
+    return try_out(plan.step, plan.mesh, last_->program);
   });
 }
 

@@ -19,7 +19,8 @@ struct Score {
 // Estimates plans in full, each once, and keeps the quickest that fits, or else the smallest.
 class Contest {
  public:
-  Contest(ProgramFacts& facts, const SearchTask& task) : facts_(facts), task_(task) {}
+  Contest(ProgramFacts& facts, const SearchTask& task);
+  ~Contest();
 
   Score enter(const Plan& plan);
   // Tries the plan with those of `ops` that propagation would split otherwise, and then without
@@ -27,6 +28,7 @@ class Contest {
   // budget is spent. The plan must have no micro-batches.
   Score enter_with_ops(const Plan& plan, std::vector<GivenLayouts::Op> ops, bool has_budget);
 
+  double most_bytes() const { return task_.most_bytes; }
   bool fits(Score score) const { return score.exists() && score.bytes <= task_.most_bytes; }
   bool is_better(Score a, Score b) const {
     return fits(a) && fits(b) ? a.seconds < b.seconds : a.bytes < b.bytes;
@@ -36,9 +38,8 @@ class Contest {
   // The same as it was entered, to make other plans of.
   const Plan& winning_entry() const { return *winning_entry_; }
   Score best() const { return best_; }
-  // What the trials have taken so far: about the number of values that they have worked through.
-  size_t work() const { return work_; }
-  // Whether they have taken so long that optional ones of the solver's plans should be skipped.
+  // Whether the trials have taken so long that optional ones of the solver's plans should be
+  // skipped.
   bool is_budget_spent() const;
 
  private:
@@ -46,6 +47,8 @@ class Contest {
     Score score = {};
     std::vector<int> variable_stages = {};
   };
+
+  struct Sharded;
 
   Outcome try_out(const StepPlan& step, const Mesh& mesh, const ShardedProgram& sharded);
   Score enter(const Plan& plan, const std::function<Outcome()>& trial);
@@ -57,7 +60,9 @@ class Contest {
   std::optional<Plan> winner_;
   std::optional<Plan> winning_entry_;
   Score best_;
-  size_t work_ = 0;
+  // The last plan's, which one that only recomputes or interleaves otherwise can use again.
+  std::unique_ptr<Sharded> last_;
+  size_t values_partitioned_ = 0;
 };
 
 // Whether two plans are equal, leaving aside the splits that they give single ops.

@@ -54,18 +54,34 @@ std::string flags_between(const Plan& given, const Plan& other) {
 
 }  // namespace
 
+// Memory grows about in step with the share, so each guess is where the line between the two
+// nearest trials meets the limit.
 Plan with_least_recomputation(Contest& contest, Plan plan) {
-  const auto fits_with = [&](std::optional<double> share) {
-    plan.step.kept_share = share;
-    return contest.fits(contest.enter(plan));
+  struct Bound {
+    int steps;
+    Score score;
   };
-  if (fits_with(std::nullopt) || !fits_with(0)) return plan;
-  int fitting = 0;
-  for (int too_many = kShareSteps; too_many - fitting > 1;) {
-    const int steps = (fitting + too_many) / 2;
-    (fits_with(static_cast<double>(steps) / kShareSteps) ? fitting : too_many) = steps;
+  const auto bound_at = [&](int steps) {
+    plan.step.kept_share.reset();
+    if (steps < kShareSteps) plan.step.kept_share = static_cast<double>(steps) / kShareSteps;
+    return Bound{steps, contest.enter(plan)};
+  };
+  const auto first_guess = static_cast<int>(plan.step.kept_share.value_or(0) * kShareSteps);
+  Bound over = bound_at(kShareSteps);
+  if (contest.fits(over.score)) return plan;
+  Bound within = bound_at(first_guess);
+  if (!contest.fits(within.score)) return plan;
+  for (int round = 0; over.steps - within.steps > 1; ++round) {
+    // Halving ends it where memory grows in jumps.
+    constexpr int kMostGuesses = 3;
+    const double part = round < kMostGuesses ? (contest.most_bytes() - within.score.bytes) /
+                                                   (over.score.bytes - within.score.bytes)
+                                             : 0.5;
+    const int more = static_cast<int>(part * (over.steps - within.steps));
+    const Bound next = bound_at(within.steps + std::max(more, 1));
+    (contest.fits(next.score) ? within : over) = next;
   }
-  plan.step.kept_share = static_cast<double>(fitting) / kShareSteps;
+  bound_at(within.steps);
   return plan;
 }
 

@@ -6,7 +6,8 @@
 namespace graphshard {
 
 // The plan that keeps the greatest share of its activations and still fits, or without any
-// recomputation if it fits so. If none does, the one that keeps fewest.
+// recomputation if it fits so. The plan's own share is the least that is tried, and stays if even
+// that does not fit.
 Plan with_least_recomputation(Contest& contest, Plan plan);
 
 // The flags with which the plan would fit, or "" if there are none.

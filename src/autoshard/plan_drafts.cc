@@ -52,6 +52,7 @@ void PlanDrafts::find_weight_uses() {
     } else if (weight_uses_[weight] != WeightUse::kMultiplied) {
       const bool multiplies = unsplit_operations(*user.node, facts_, one_device) > 0;
       weight_uses_[weight] = multiplies ? WeightUse::kMultiplied : WeightUse::kOther;
+      if (multiplies) head_ = weight;
     }
   }
 }
@@ -151,6 +152,7 @@ Plan PlanDrafts::arranged(const Arrangement& arrangement) const {
     give_variables(plan, decide_for_few_collectives(decisions(), facts_, mesh, model[0]),
                    ~model.mask());
     plan = with_products_only(std::move(plan));
+    split_head_lengthwise(plan, model);
   }
   plan.mesh = arrangement.mesh;
   plan.step = std::move(step);
@@ -221,20 +223,40 @@ Plan PlanDrafts::with_products_only(Plan plan) const {
   return plan;
 }
 
+// A head that is replicated, or whose logits are summed, takes the fewest collectives. But with a
+// vocabulary, either takes far more work.
+void PlanDrafts::split_head_lengthwise(Plan& plan, AxisList axis) const {
+  if (head_ == Facts::kNoContainer) return;
+  const Dims& sizes = facts_.element(head_).dims;
+  if (sizes.size() != 2 || sizes[0] == sizes[1]) return;
+  const int longer = sizes[0].scale > sizes[1].scale ? 0 : 1;
+  auto& variables = plan.given.variables;
+  const auto is_head = [&](const auto& given) { return given.subject == head_; };
+  if ((probe_.unsplit_dimensions(head_) >> longer & 1U) != 0 ||
+      std::ranges::any_of(fixed_.given.variables, is_head))
+    return;
+  std::erase_if(variables, is_head);
+  variables.push_back({head_, {}, kFromSearch});
+  variables.back().layout.set(longer, {axis});
+}
+
 std::vector<Plan> PlanDrafts::with_other_heads(const Plan& plan) const {
-  if (plan.given.variables.empty()) return {};
-  const auto& [head, layout, source] = plan.given.variables.back();
-  if (source.kind != LayoutSource::Kind::kSearch || layout.cuts().size() != 1) return {};
+  const auto& given = plan.given.variables;
+  const auto head = std::ranges::find(given, head_, &GivenLayouts::Given<int>::subject);
+  if (head == given.end() || head->source.kind != LayoutSource::Kind::kSearch ||
+      head->layout.cuts().size() != 1)
+    return {};
+  const Layout::Cut& cut = head->layout.cuts()[0];
   std::vector<Plan> plans;
-  for (const int d : {facts_.containers().element(head).rank() - 1, 0}) {
-    if (d == layout.cuts()[0].dimension ||
-        (probe_.unsplit_dimensions(head) >> std::min(d, 63) & 1U) != 0)
+  for (const int d : {facts_.element(head_).rank() - 1, 0}) {
+    if (d == cut.dimension || (probe_.unsplit_dimensions(head_) >> std::min(d, 63) & 1U) != 0)
       continue;
     Layout other;
-    other.set(d, layout.cuts()[0].split);
-    plans.emplace_back(plan).given.variables.back().layout = other;
+    other.set(d, cut.split);
+    plans.emplace_back(plan).given.variables[head - given.begin()].layout = other;
   }
-  plans.emplace_back(plan).given.variables.pop_back();
+  auto& rest = plans.emplace_back(plan).given.variables;
+  rest.erase(rest.begin() + (head - given.begin()));
   return plans;
 }
 

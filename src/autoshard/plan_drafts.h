@@ -30,7 +30,7 @@ class PlanDrafts {
   Plan literal(const Mesh& mesh, const Decided& decided) const;
   // The same plan, but embeddings, gains and biases only follow the weights of products.
   Plan with_products_only(Plan plan) const;
-  // The same plan with its last weight split by columns, by rows, or not at all. Layers pair up,
+  // The same plan with its head split by columns, by rows, or not at all. Layers pair up,
   // but a model's head has no partner to settle that.
   std::vector<Plan> with_other_heads(const Plan& plan) const;
   // The same plan with other sharding of its state, but no less than the user asked for.
@@ -52,6 +52,7 @@ class PlanDrafts {
     return decided.options[folded_.merged_into[decision]];
   }
   void find_weight_uses();
+  void split_head_lengthwise(Plan& plan, AxisList axis) const;
   AxisParts find_parts(const Mesh& mesh, const Decided& decided) const;
   Plan start(const Mesh& mesh) const;
   void give_inputs(Plan& plan, const std::function<Layout(int)>& layout_of_input) const;
@@ -66,6 +67,8 @@ class PlanDrafts {
   DecisionGraph full_;
   FoldedDecisions folded_;
   std::vector<WeightUse> weight_uses_;  // By container.
+  // The last weight to be multiplied with in the forward pass.
+  int head_ = Facts::kNoContainer;
 };
 
 }  // namespace graphshard

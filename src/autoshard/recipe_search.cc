@@ -9,8 +9,8 @@ namespace graphshard {
 namespace {
 
 // The budget: so many values may pass through trials, which are at least and at most so many.
-constexpr size_t kValuesForTrials = 1'200'000;
-constexpr size_t kFewestTrials = 16;
+constexpr size_t kValuesForTrials = 800'000;
+constexpr size_t kFewestTrials = 12;
 constexpr size_t kMostTrials = 64;
 // A search ends after so many trials in a row that bring nothing.
 constexpr int kPatienceForStandardPlans = 2;
@@ -115,6 +115,8 @@ RecipeSearch::RecipeSearch(const SearchTask& task, const PlanDrafts& drafts,
       arrangements_(list_arrangements(task, workload)),
       models_(arrangements_.size()),
       layouts_(arrangements_.size()) {}
+
+bool RecipeSearch::is_large() const { return most_trials_ < kMostTrials / 2; }
 
 RecipeSearch::Candidate RecipeSearch::candidate_for(int arrangement, const Recipe& recipe) {
   const Arrangement& parts = arrangements_[arrangement];
@@ -227,7 +229,8 @@ std::optional<RecipeSearch::Found> RecipeSearch::explore(Family family) {
   for (const Candidate& candidate : list_candidates(family)) forecasts.emplace_back(candidate);
   // Each standard plan may take an eighth of the budget, and climbing gets the last quarter.
   const bool is_standard = family != Family::kAny;
-  const size_t end = is_standard ? trials_.size() + most_trials_ / 8 : most_trials_ * 3 / 4;
+  const size_t end = is_standard ? trials_.size() + std::max<size_t>(most_trials_ / 8, 2)
+                                 : std::max(trials_.size() + 3, most_trials_ * 3 / 4);
   const int patience = is_standard ? kPatienceForStandardPlans : kPatience;
   size_t learnt = 0;
   for (int misses = 0; misses < patience && trials_.size() < end;) {
@@ -241,7 +244,9 @@ std::optional<RecipeSearch::Found> RecipeSearch::explore(Family family) {
   const Trial* best = best_trial(family);
   if (best == nullptr) return std::nullopt;
   Plan plan = plan_of(best->candidate);
-  if (is_standard && task_.open.recomputation && plan.step.kept_share && contest_.fits(best->score))
+  // In a large program, the winner's recomputation is all that is worth more trials.
+  if (is_standard && !is_large() && task_.open.recomputation && plan.step.kept_share &&
+      contest_.fits(best->score))
     plan = with_least_recomputation(contest_, plan);
   return Found{plan, contest_.enter(plan)};
 }

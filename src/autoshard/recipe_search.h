@@ -32,6 +32,8 @@ class RecipeSearch {
   std::optional<Found> explore(Family family);
   // Tries the recipes next to the best so far, for as long as one of them is better.
   void climb();
+  // Whether the program's trials take so long that few can be had.
+  bool is_large() const;
 
  private:
   using Place = std::array<float, 10>;

@@ -16,7 +16,7 @@ constexpr std::array<std::pair<Family, const char*>, 4> kStandardPlans = {{
 }};
 
 // The workload's bytes may be off by this much.
-constexpr double kDoubtOfBytes = 1.5;
+constexpr double kDoubtOfWorkload = 1.5;
 
 bool is_unused(const GivenLayouts::Given<int>& variable) {
   return variable.source.kind == LayoutSource::Kind::kUnused;
@@ -84,12 +84,13 @@ class Search {
  private:
   bool may_be_plain(double most_bytes) const {
     return task_.fixed.step.is_plain() &&
-           workload_.plain_bytes() <= kDoubtOfBytes * most_bytes * task_.fixed.mesh.num_devices();
+           workload_.plain_bytes() <=
+               kDoubtOfWorkload * most_bytes * task_.fixed.mesh.num_devices();
   }
 
   void refine() {
     recipes_.climb();
-    vary_layouts(facts_, task_, drafts_, contest_);
+    if (!recipes_.is_large()) vary_layouts(facts_, task_, drafts_, contest_);
     if (task_.open.recomputation && contest_.winner().step.kept_share)
       with_least_recomputation(contest_, contest_.winning_entry());
   }
