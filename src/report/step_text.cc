@@ -8,7 +8,7 @@ namespace {
 
 constexpr size_t kMostListed = 8;
 
-std::string bytes_text(int64_t bytes) { return format_bytes(static_cast<double>(bytes)); }
+std::string size_text(int64_t bytes) { return format_bytes(static_cast<double>(bytes)); }
 
 std::string seconds_text(double seconds) {
   if (seconds >= 100) return fmt::format("{:.0f} s", seconds);
@@ -23,7 +23,7 @@ std::string percent_text(double part, double whole = 1) {
 }
 
 std::string barrier_text(const ShardSummary::Barrier& barrier) {
-  std::string cost = fmt::format("{} is kept on a device", bytes_text(barrier.kept_bytes));
+  std::string cost = fmt::format("{} is kept on a device", size_text(barrier.kept_bytes));
   if (barrier.repeated_share > 0)
     cost += fmt::format(", and {} of the products run again", percent_text(barrier.repeated_share));
   return text_line("  Barrier in '{}': {} ({}) needs the whole batch; {}", barrier.signature,
@@ -88,7 +88,7 @@ std::string stages_text(const ShardSummary& summary) {
     if (s >= ends && s + ends < count) continue;
     text += text_line(
         "  {} on {}: busy for {}, at most {}; {}", s, devices_text(summary.stages[s].devices),
-        seconds_text(call.stages[s].busy_seconds), bytes_text(call.stages[s].peak_bytes),
+        seconds_text(call.stages[s].busy_seconds), size_text(call.stages[s].peak_bytes),
         variables_text(summary, static_cast<int>(s)));
   }
   return text;
@@ -128,7 +128,7 @@ std::string compared_text(const ShardSummary& summary) {
   if (summary.compared.empty()) return "";
   std::vector<std::vector<std::string>> rows = {{"", "Mesh", "Time", "Memory", "Of peak", ""}};
   for (const ShardSummary::ComparedPlan& plan : summary.compared) {
-    rows.push_back({plan.name, plan.mesh, seconds_text(plan.seconds), bytes_text(plan.peak_bytes),
+    rows.push_back({plan.name, plan.mesh, seconds_text(plan.seconds), size_text(plan.peak_bytes),
                     percent_text(plan.share_of_peak), remarks_on(plan)});
   }
   const auto width = [&](size_t column) {
@@ -158,7 +158,7 @@ std::string estimates_text(const ShardSummary& summary) {
         "  '{}': {} ({} of compute, {} of collectives{}), at most {} on a device", e.signature,
         seconds_text(e.seconds), seconds_text(e.compute_seconds), seconds_text(e.exchange_seconds),
         e.stages.empty() ? "" : fmt::format(", {} idle", seconds_text(e.idle_seconds)),
-        bytes_text(e.peak_bytes));
+        size_text(e.peak_bytes));
   }
   return text + compared_text(summary);
 }
