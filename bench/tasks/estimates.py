@@ -92,7 +92,8 @@ def in_one_process(name: str, command: str, hardware: str, scratch: str) -> list
         intra_op_parallelism_threads=1,
     )
     source = Path(scratch, name)
-    model, plans, steps = EXPORTERS[name](source), [], []
+    model, steps = EXPORTERS[name](source), []
+    plans: list[dict[str, Any]] = []
     with ExitStack() as sessions:
         for number, (plan, flags) in enumerate(model.plans.items()):
             summary = shard(command, source, number, [*flags, "--hardware", hardware])

@@ -30,11 +30,16 @@ bool stays_on_host(Value value) {
          });
 }
 
+// A process's other devices are seldom all in such a kernel when one is, least of all other stages.
+double share_of_scratch(const LocalProgram& local, const CostModel& cost) {
+  const double others = local.step.has_stages() ? 1.0 / 3 : 2.0 / 3;
+  const double devices = cost.sharers(cost.mesh().splitting_axes());
+  return (1 + others * (devices - 1)) / devices;
+}
+
 }  // namespace
 
 OpWork OpRunner::run(Node& node, Frame& frame, const Origin& origin) {
-  // Devices that run the same ops are in such a kernel at once. A process's stages seldom all are.
-  constexpr double kShareOfScratch = 0.5;
   const Stores stores = traits_of(node).stores;
   const bool is_cpu = cost_.hardware().is_cpu;
   // A GPU's part of an input is a copy of what lies on the host.
@@ -58,11 +63,8 @@ OpWork OpRunner::run(Node& node, Frame& frame, const Origin& origin) {
   }
   write_variables(node, frame, origin);
   const OpWork work = is_view ? OpWork() : work_in(node, frame);
-  if (is_cpu && work.cpu_scratch_bytes > 0) {
-    const bool takes_turns = local_.step.has_stages() &&
-                             cost_.sharers(AxisList::of_mask(1U << local_.step.stage_axis)) > 1;
-    memory_.allocate_briefly(work.cpu_scratch_bytes * (takes_turns ? kShareOfScratch : 1), origin);
-  }
+  if (is_cpu && work.cpu_scratch_bytes > 0)
+    memory_.allocate_briefly(work.cpu_scratch_bytes * share_of_scratch(local_, cost_), origin);
   if (const double workspace = is_cpu ? 0 : gpu_workspace_bytes(node, local_); workspace > 0)
     memory_.allocate_briefly(workspace, origin);
   return work;
