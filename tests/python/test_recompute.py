@@ -6,7 +6,7 @@ import gpus
 import numpy as np
 import pytest
 import tensorflow as tf
-from sharding import Loaded, assert_same, estimate, export, floats, export_v1, layouts, shard, v1
+from sharding import Loaded, assert_same, estimate, export, export_v1, floats, layouts, shard, v1
 
 ROWS, WIDTH, LAYERS = 256, 16, 16
 X = floats(ROWS, WIDTH)
@@ -244,7 +244,7 @@ def test_effects_happen_once(graphshard, tmp_path):
 
 
 def test_a_fetch_runs_no_more_than_it_did(graphshard, tmp_path):
-    """Two heads share a body. The gradient of one needs neither the other's input nor its effect."""
+    """Two heads share a body. One gradient needs neither the other's input nor its effect."""
 
     def build():
         x, scale = v1.placeholder("float32", X.shape), v1.placeholder("float32", [])
