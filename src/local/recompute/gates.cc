@@ -1,20 +1,18 @@
 #include "local/recompute/gates.h"
 
-#include "ir/builder.h"
 #include "local/devices.h"
 #include "local/effects.h"
 #include "local/recompute/recompute.h"
+#include "local/region_builder.h"
 
 namespace graphshard {
 namespace {
 
 Node* add_identity(LocalProgram& program, Value value, const Node& user) {
-  Builder builder(user.graph(), user.name());
-  builder.set_origin(user.origin());
-  Node* made = builder.node("Identity", {value});
-  set_devices(*made, devices_of(user));
-  program.give_shape(made->output(), value);
-  return made;
+  const Value made = build_on(user.graph(), devices_of(user), user,
+                              [&](Builder& b) { return b.op("Identity", {value}); });
+  program.give_shape(made, value);
+  return made.node;
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
 #include "local/recompute/loop_pair.h"
 
-#include "ir/builder.h"
 #include "local/devices.h"
 #include "local/recompute/carried_values.h"
 #include "local/recompute/prices.h"
+#include "local/region_builder.h"
 #include "local/replication.h"
 #include "local/schedule.h"
 
@@ -133,26 +133,21 @@ Value LoopPair::bring_over(Value value) {
 
 Value LoopPair::pass_in_new_list(Value value) {
   const NewAttrs type = {{"element_dtype", attr::type(value.type())}};
-  // Each new node runs where its like does.
+  // The same op on the same devices. Its last operands say that sizes are unknown.
   const auto add = [&](const Node& like, std::vector<Value> operands, int unknown_sizes) {
-    Builder builder(like.graph(), value.node->name());
-    builder.set_origin(value.node->origin());
-    for (int i = 0; i < unknown_sizes; ++i) {
-      operands.push_back(builder.integer(-1));
-      set_devices(*operands.back().node, devices_of(like));
-    }
-    Node* made = builder.node(like.op(), operands, type);
-    set_devices(*made, devices_of(like));
-    return made;
+    return build_on(like.graph(), devices_of(like), *value.node, [&](Builder& b) {
+      for (int i = 0; i < unknown_sizes; ++i) operands.push_back(b.integer(-1));
+      return b.op(like.op(), operands, type);
+    });
   };
   const auto& [push, pop] = lists_[0];
   const int place = num_carried(*forward_);
-  const Value filling =
-      add_carried(*forward_, add(*forward_->input(place_of_list(*push)).node, {}, 2)->output());
-  body_of(*forward_).add_result("next", add(*push, {filling, value}, 0)->output());
-  Node* popping = add(*pop, {add_carried(*backward_, forward_->output(place))}, 1);
-  body_of(*backward_).add_result("next", popping->output());
-  return popping->output(1);
+  const Value empty = add(*forward_->input(place_of_list(*push)).node, {}, 2);
+  const Value pushed = add(*push, {add_carried(*forward_, empty), value}, 0);
+  body_of(*forward_).add_result("next", pushed);
+  const Value rest = add(*pop, {add_carried(*backward_, forward_->output(place))}, 1);
+  body_of(*backward_).add_result("next", rest);
+  return rest.node->output(1);
 }
 
 }  // namespace graphshard

@@ -5,6 +5,7 @@
 #include "local/devices.h"
 #include "local/recompute/flow_network.h"
 #include "local/recompute/prices.h"
+#include "local/region_builder.h"
 #include "ops/traits.h"
 
 namespace graphshard {
@@ -30,7 +31,8 @@ double negligible_bytes(const LocalProgram& program, std::span<Node* const> bloc
   constexpr double kShareOfLargest = 1.0 / 1024;
   double largest = 0;
   for (Node* node : block) {
-    if (node->num_outputs() > 0) largest = std::max(largest, bytes_to_keep(program, node->output()));
+    if (node->num_outputs() > 0)
+      largest = std::max(largest, bytes_to_keep(program, node->output()));
   }
   return kShareOfLargest * largest;
 }
@@ -51,12 +53,9 @@ bool may_be_recomputed(const Node& node) {
 
 Node* add_recomputation(LocalProgram& program, Node& original, Graph& into) {
   static const EncodedAttr kTrue = attr::boolean(true);
-  Node* copy = into.add_copy(original, std::string(original.name()) + "/again");
+  Node* copy = add_twin(program, original, into);
+  copy->rename(std::string(original.name()) + "/again");
   copy->set_attr(kRecomputedAttr, kTrue.view());
-  for (int r = 0; r < original.num_outputs(); ++r)
-    program.give_shape(copy->output(r), original.output(r));
-  if (const auto work = program.work.find(&original); work != program.work.end())
-    program.work.emplace(copy, OpWork(work->second));
   return copy;
 }
 
@@ -66,7 +65,7 @@ CutProblem::CutProblem(const LocalProgram& program, std::span<Node* const> block
   absl::flat_hash_set<Value> free_buffers;
   for (const Value value : kept_anyway) free_buffers.insert(buffer_of(program, value));
   const double negligible = negligible_bytes(program, block);
-absl::flat_hash_map<Value, int> numbers;
+  absl::flat_hash_map<Value, int> numbers;
   absl::flat_hash_map<Value, int> buffers;
   const auto add = [&](Value value, int maker) {
     const Value buffer = buffer_of(program, value);

@@ -113,14 +113,18 @@ class Copier {
 std::vector<double> in_flight_within(const LocalProgram& program, const Node* owner) {
   const int stages = program.step.num_stages(program.mesh);
   const bool is_pipelined = owner != nullptr && owner->has_attr(kMicroBatchesAttr);
+  // With interleaving, it is the mean over a stage's runs of layers.
+  const int at_first_stage = stages * (program.step.interleaving + 1) / 2;
   std::vector<double> counts;
   for (int stage = 0; stage < stages; ++stage)
-    counts.push_back(is_pipelined ? std::min(stages - stage, program.step.micro_batches) : 1);
+    counts.push_back(is_pipelined ? std::min(at_first_stage - stage, program.step.micro_batches)
+                                  : 1);
   return counts;
 }
 
 void recompute_at_turn(LocalProgram& program, Function& region, const Sweep& sweep,
-                       std::vector<LoopPair> loops, const std::vector<double>& in_flight, Ladders& ladders) {
+                       std::vector<LoopPair> loops, const std::vector<double>& in_flight,
+                       Ladders& ladders) {
   if (sweep.backward().empty() && loops.empty()) return;
   Gates gates(program, region, sweep);
   ForwardBlocks blocks(program, sweep, gates, in_flight);
@@ -138,7 +142,8 @@ void recompute_at_turn(LocalProgram& program, Function& region, const Sweep& swe
 }
 
 // `owner` is null for an entry.
-void recompute_within(LocalProgram& program, Function& region, const Node* owner, Ladders& ladders) {
+void recompute_within(LocalProgram& program, Function& region, const Node* owner,
+                      Ladders& ladders) {
   for (const Node* node : region.body().nodes()) {
     for (Function* inner : regions_of(*node)) recompute_within(program, *inner, node, ladders);
   }
@@ -149,7 +154,8 @@ void recompute_within(LocalProgram& program, Function& region, const Node* owner
     return recompute_at_turn(program, region, sweep, std::move(loops), in_flight, ladders);
   // Such as a discriminator's step and then a generator's.
   for (auto turn = sweep.turns().rbegin(); turn != sweep.turns().rend(); ++turn)
-    recompute_at_turn(program, region, Sweep(region, *turn), std::exchange(loops, {}), in_flight, ladders);
+    recompute_at_turn(program, region, Sweep(region, *turn), std::exchange(loops, {}), in_flight,
+                      ladders);
 }
 
 }  // namespace
