@@ -11,7 +11,7 @@ from bench.table import Row, duration, not_measured
 MODELS = {"transformer": "transformer", "ResNet-110": "resnet"}
 MOST_MEMORY, MOST_TIME = 0.2, 1.25
 # --memory goes by an estimate, so it is given a little less than the target.
-ASKED_SHARE = 0.19
+ASKED_SHARE = 0.195
 
 
 def growth_of(inputs: Path, *paths: Path) -> list[float]:

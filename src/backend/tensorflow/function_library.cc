@@ -219,8 +219,8 @@ Node* FunctionLibrary::copy(Node& node, Graph& into) {
     if (attr.key.starts_with('_') && !is_kept) made->remove_attr(attr.key);
   }
   if (node.has_attr(kOnHostAttr)) made->set_device(target_.host);
-  // TensorFlow would remove an Identity before it forms XLA's clusters.
-  if (node.has_attr(kGateAttr) && is_floating(node.output().type())) made->set_op("StopGradient");
+  // Grappler would remove it, and XLA's clusters would then have no reason to end there.
+  if (node.has_attr(kGateAttr)) made->set_attr(kPinnedAttr, attr::boolean(true));
   if (target_.uses_xla && suits_xla(node)) made->set_attr("_XlaCompile", attr::boolean(true));
   if (!node.may_name_functions() || has_regions(node)) return made;
   copy_functions_named_by(node, output_);

@@ -11,21 +11,24 @@ namespace {
 class BlockCutter {
  public:
   BlockCutter(std::span<const Activation> activations, int begin, int end)
-      : activations_(activations.begin(), activations.end()), wanted_before_(end - begin + 1) {
+      : activations_(activations.begin(), activations.end()),
+        wanted_before_(end - begin + 1),
+        working_(end - begin) {
     for (Activation& each : activations_) {
       each.made -= begin;
       each.last_read = std::min(each.last_read, end - 1) - begin;
       if (each.is_wanted) wanted_before_[each.made + 1] += each.bytes;
+      working_[each.made] = std::max(working_[each.made], each.working_bytes);
     }
-    largest_node_ = std::ranges::max(wanted_before_);
+    least_room_ = std::max(std::ranges::max(wanted_before_), std::ranges::max(working_));
     std::partial_sum(wanted_before_.begin(), wanted_before_.end(), wanted_before_.begin());
   }
 
   std::vector<int> best(double in_flight) const {
-    constexpr double kGrowth = 1.125;
+    constexpr double kGrowth = 1.0625;
     std::vector<int> best_ends = {last_cut()};
-    double least = wanted_before_.back();
-    for (double room = largest_node_; room < least; room *= kGrowth) {
+    double least = peak_bytes(best_ends, in_flight);
+    for (double room = least_room_; room < least; room *= kGrowth) {
       std::vector<int> ends = narrowest_cuts(room);
       const double bytes = peak_bytes(ends, in_flight);
       if (bytes >= least) continue;
@@ -56,14 +59,16 @@ class BlockCutter {
     return changes;
   }
 
-  // A shortest path over the cuts. Each block must fit in `room` beside what crosses the cuts before
-  // it, so the early ones may be longer.
+  // A shortest path over the cuts. Each block must fit in `room` beside what crosses the cuts
+  // before it, so the early ones may be longer.
   std::vector<int> narrowest_cuts(double room) const {
     std::vector<double> totals = widths(room);
     std::vector<int> previous(totals.size());
     std::deque<int> within_reach = {0};  // Their totals rise.
     for (int cut = 1; cut <= last_cut(); ++cut) {
-      const auto fits = [&](int from) { return totals[from] + wanted_between(from, cut) <= room; };
+      const auto fits = [&](int from) {
+        return totals[from] + wanted_between(from, cut) + working_[cut - 1] <= room;
+      };
       while (within_reach.size() > 1 && !fits(within_reach.front())) within_reach.pop_front();
       previous[cut] = within_reach.front();
       totals[cut] += totals[previous[cut]];
@@ -90,15 +95,16 @@ class BlockCutter {
         } else if (each->is_wanted) {
           within += each->bytes;
         }
+        peak = std::max(peak, kept + within + each->working_bytes);
       }
-      peak = std::max(peak, kept + within);
     }
     return peak + (in_flight - 1) * kept;
   }
 
   std::vector<Activation> activations_;
   std::vector<double> wanted_before_;  // By cut.
-  double largest_node_ = 0;
+  std::vector<double> working_;        // By node.
+  double least_room_ = 0;
 };
 
 }  // namespace

@@ -13,6 +13,8 @@ struct Activation {
   int last_read;  // By the forward pass.
   double bytes;
   bool is_wanted;  // By the backward pass.
+  // What that needs beside it while it uses it: gradients, and its kernel's scratch.
+  double working_bytes = 0;
 };
 
 // Where each block of the nodes from `begin` to `end` ends. `activations` are theirs, in order. It

@@ -55,6 +55,8 @@ void ForwardBlocks::note_use(Use use, Buffer& buffer) {
     return;
   } else if (devices_of(user) == devices_of(*buffer.value.node)) {
     buffer.is_wanted = true;
+    buffer.working_bytes = std::max(
+        buffer.working_bytes, 2 * buffer.bytes + value_or(program_.work, &user).cpu_scratch_bytes);
     wanted_.push_back(use.value());
   } else if (received_.emplace(buffer.value, stage_of(user)).second) {
     fixed_.emplace_back(stage_of(user), buffer.bytes);
@@ -78,7 +80,8 @@ void ForwardBlocks::cut_run(size_t first, size_t last, int begin, int end, doubl
   const DeviceSet devices = devices_of(*buffers_[first].value.node);
   const std::vector<Activation> activations =
       mapped(std::span(buffers_).subspan(first, last - first), [](const Buffer& buffer) {
-        return Activation{buffer.made, buffer.last_read, buffer.bytes, buffer.is_wanted};
+        return Activation{buffer.made, buffer.last_read, buffer.bytes, buffer.is_wanted,
+                          buffer.working_bytes};
       });
   for (const int block_end : ends_of_blocks(activations, begin, end, in_flight)) {
     Block& block = blocks_.emplace_back(Block{{}, devices.place});

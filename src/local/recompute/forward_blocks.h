@@ -35,6 +35,7 @@ class ForwardBlocks {
     bool is_wanted = false;  // By the backward pass, on the devices that made it.
     bool is_pinned = false;  // It stays even so: it is a result, or wanted by another stage.
     int reader = kNone;      // The later block that reads it.
+    double working_bytes = 0;
   };
   struct Block {
     std::vector<Node*> nodes;
