@@ -77,7 +77,9 @@ constexpr LocalPass kRewritingPasses[] = {
     {"loop-micro-batches", "Turn the micro-batches into loops, and their sums into accumulators",
      loop_over_micro_batches},
     {"recompute", "Compute activations again in the backward pass, in place of keeping them",
-     [](LocalProgram& program, const Target&) { recompute_activations(program); }},
+     [](LocalProgram& program, const Target& target) {
+       recompute_activations(program, target.has_gpus);
+     }},
     {"pipeline-loops", "Have the stages of such a loop work on different micro-batches",
      pipeline_loops},
     {"order-writes", "Put barriers between writes and the ops that may fail",

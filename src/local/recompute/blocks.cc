@@ -49,7 +49,7 @@ class BlockCutter {
     // Of two equal cuts, the better is at a tensor that the backward pass takes as it is.
     constexpr double kIfUnwanted = 1 + 1.0 / 64;
     std::vector<double> changes(wanted_before_.size());
-    for (const auto& [made, last_read, bytes, is_wanted] : activations_) {
+    for (const auto& [made, last_read, bytes, is_wanted, working_bytes] : activations_) {
       if (last_read <= made || wanted_between(made + 1, last_read) > room) continue;
       const double width = is_wanted ? bytes : kIfUnwanted * bytes;
       changes[made + 1] += width;

@@ -10,8 +10,8 @@ namespace graphshard {
 int stage_of(const Node& node) { return devices_of(node).place; }
 
 ForwardBlocks::ForwardBlocks(const LocalProgram& program, const Sweep& sweep, const Gates& gates,
-                             std::span<const double> in_flight)
-    : program_(program), sweep_(sweep), gates_(gates) {
+                             std::span<const double> in_flight, bool is_for_gpus)
+    : program_(program), sweep_(sweep), gates_(gates), is_for_gpus_(is_for_gpus) {
   note_buffers();
   if (buffers_.empty()) return;
   cut(in_flight);
@@ -55,8 +55,8 @@ void ForwardBlocks::note_use(Use use, Buffer& buffer) {
     return;
   } else if (devices_of(user) == devices_of(*buffer.value.node)) {
     buffer.is_wanted = true;
-    buffer.working_bytes = std::max(
-        buffer.working_bytes, 2 * buffer.bytes + value_or(program_.work, &user).cpu_scratch_bytes);
+    const double scratch = is_for_gpus_ ? 0 : value_or(program_.work, &user).cpu_scratch_bytes;
+    buffer.working_bytes = std::max(buffer.working_bytes, 2 * buffer.bytes + scratch);
     wanted_.push_back(use.value());
   } else if (received_.emplace(buffer.value, stage_of(user)).second) {
     fixed_.emplace_back(stage_of(user), buffer.bytes);

@@ -13,7 +13,7 @@ class ForwardBlocks {
  public:
   // `in_flight` is by stage, as a `Budget`'s is.
   ForwardBlocks(const LocalProgram& program, const Sweep& sweep, const Gates& gates,
-                std::span<const double> in_flight);
+                std::span<const double> in_flight, bool is_for_gpus);
 
   void add_to(Budget& budget, Ladders& ladders);
   // The nodes that the budget's answers copy, each with its block.
@@ -57,6 +57,7 @@ class ForwardBlocks {
   const LocalProgram& program_;
   const Sweep& sweep_;
   const Gates& gates_;
+  bool is_for_gpus_;
   std::vector<Buffer> buffers_;                 // In order.
   absl::flat_hash_map<Value, size_t> numbers_;  // Of each value's buffer.
   std::vector<Value> wanted_;

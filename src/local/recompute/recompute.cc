@@ -122,50 +122,55 @@ std::vector<double> in_flight_within(const LocalProgram& program, const Node* ow
   return counts;
 }
 
-void recompute_at_turn(LocalProgram& program, Function& region, const Sweep& sweep,
-                       std::vector<LoopPair> loops, const std::vector<double>& in_flight,
-                       Ladders& ladders) {
-  if (sweep.backward().empty() && loops.empty()) return;
-  Gates gates(program, region, sweep);
-  ForwardBlocks blocks(program, sweep, gates, in_flight);
+class Recomputation {
+ public:
+  Recomputation(LocalProgram& program, bool is_for_gpus)
+      : program_(program), is_for_gpus_(is_for_gpus) {}
 
-  Budget budget(in_flight);
-  blocks.add_to(budget, ladders);
-  const std::vector<size_t> numbers = mapped(loops, [&](const LoopPair& pair) {
-    return budget.add_block(stage_of(pair.forward()), ladders.of(pair.problem()),
-                            value_or(program.iterations, &pair.forward(), 1));
-  });
-  const std::vector<const CutProblem::Answer*> answers = budget.choose(*program.step.kept_share);
-  Copier(program, sweep, gates, blocks, blocks.chosen(answers)).run();
-  for (size_t i = 0; i < loops.size(); ++i) loops[i].apply(*answers[numbers[i]]);
-  remove_unused(region);
-}
-
-// `owner` is null for an entry.
-void recompute_within(LocalProgram& program, Function& region, const Node* owner,
-                      Ladders& ladders) {
-  for (const Node* node : region.body().nodes()) {
-    for (Function* inner : regions_of(*node)) recompute_within(program, *inner, node, ladders);
+  // `owner` is null for an entry.
+  void run_within(Function& region, const Node* owner) {
+    for (const Node* node : region.body().nodes()) {
+      for (Function* inner : regions_of(*node)) run_within(*inner, node);
+    }
+    const std::vector<double> in_flight = in_flight_within(program_, owner);
+    std::vector<LoopPair> loops = LoopPair::all_in(program_, region);
+    const Sweep sweep(region);
+    if (sweep.turns().size() < 2) return run_at_turn(region, sweep, std::move(loops), in_flight);
+    // Such as a discriminator's step and then a generator's.
+    for (auto turn = sweep.turns().rbegin(); turn != sweep.turns().rend(); ++turn)
+      run_at_turn(region, Sweep(region, *turn), std::exchange(loops, {}), in_flight);
   }
-  const std::vector<double> in_flight = in_flight_within(program, owner);
-  std::vector<LoopPair> loops = LoopPair::all_in(program, region);
-  const Sweep sweep(region);
-  if (sweep.turns().size() < 2)
-    return recompute_at_turn(program, region, sweep, std::move(loops), in_flight, ladders);
-  // Such as a discriminator's step and then a generator's.
-  for (auto turn = sweep.turns().rbegin(); turn != sweep.turns().rend(); ++turn)
-    recompute_at_turn(program, region, Sweep(region, *turn), std::exchange(loops, {}), in_flight,
-                      ladders);
-}
+
+ private:
+  void run_at_turn(Function& region, const Sweep& sweep, std::vector<LoopPair> loops,
+                   const std::vector<double>& in_flight) {
+    if (sweep.backward().empty() && loops.empty()) return;
+    Gates gates(program_, region, sweep);
+    ForwardBlocks blocks(program_, sweep, gates, in_flight, is_for_gpus_);
+    Budget budget(in_flight);
+    blocks.add_to(budget, ladders_);
+    const std::vector<size_t> numbers = mapped(loops, [&](const LoopPair& pair) {
+      return budget.add_block(stage_of(pair.forward()), ladders_.of(pair.problem()),
+                              value_or(program_.iterations, &pair.forward(), 1));
+    });
+    const std::vector<const CutProblem::Answer*> answers = budget.choose(*program_.step.kept_share);
+    Copier(program_, sweep, gates, blocks, blocks.chosen(answers)).run();
+    for (size_t i = 0; i < loops.size(); ++i) loops[i].apply(*answers[numbers[i]]);
+    remove_unused(region);
+  }
+
+  LocalProgram& program_;
+  bool is_for_gpus_;
+  Ladders ladders_;
+};
 
 }  // namespace
 
-void recompute_activations(LocalProgram& program) {
+void recompute_activations(LocalProgram& program, bool is_for_gpus) {
   if (!program.step.kept_share) return;
   infer_local_shapes(program);
-  Ladders ladders;
-  for (const Entry& entry : program.entries)
-    recompute_within(program, *entry.function, nullptr, ladders);
+  Recomputation recomputation(program, is_for_gpus);
+  for (const Entry& entry : program.entries) recomputation.run_within(*entry.function, nullptr);
 }
 
 }  // namespace graphshard

@@ -9,6 +9,6 @@ namespace graphshard {
 inline constexpr std::string_view kGateAttr = "_gate";
 
 // In each region, as many as `program.step.kept_share` asks for.
-void recompute_activations(LocalProgram& program);
+void recompute_activations(LocalProgram& program, bool is_for_gpus);
 
 }  // namespace graphshard
