@@ -10,8 +10,6 @@ from bench.table import Row, duration, not_measured
 
 MODELS = {"transformer": "transformer", "ResNet-110": "resnet"}
 MOST_MEMORY, MOST_TIME = 0.2, 1.25
-# --memory goes by an estimate, so it is given a little less than the target.
-ASKED_SHARE = 0.195
 
 
 def growth_of(inputs: Path, *paths: Path) -> list[float]:
@@ -23,7 +21,7 @@ def rows_for(name: str, model: Path) -> Iterator[Row]:
     inputs = model.with_suffix(".npz")
     (whole,) = growth_of(inputs, model)
     state = sum(file.stat().st_size for file in (model / "variables").iterdir())
-    limit = ["--memory", f"{(state + ASKED_SHARE * whole) / 2**20:.0f}MiB"]
+    limit = ["--memory", f"{(state + MOST_MEMORY * whole) / 2**20:.1f}MiB"]
     outputs = {}
     for flags in (["--recompute", *limit], ["--recompute"], ["--micro-batches", "8"]):
         what, out = f"{name}, `{' '.join(flags)}`", Path(f"{model}{len(flags)}{flags[0]}")
