@@ -46,7 +46,7 @@ std::string micro_batches_text(const ShardSummary& summary) {
     text += text_line("  and {} more barriers; --json lists all", barriers.size() - kMostListed);
   const int64_t peak = std::ranges::max(mapped(summary.devices, &ShardSummary::Device::peak_bytes));
   if (!summary.recomputes && kept > kWorthRecomputing * static_cast<double>(peak))
-    text += "  --recompute can keep less across these, by repeating the products before them\n";
+    text += "  --recompute may keep less across these, by repeating the products before them\n";
   return text;
 }
 
@@ -71,7 +71,8 @@ std::string variables_text(const ShardSummary& summary, int stage) {
   return fmt::format("{} and {} more variables", names[0], names.size() - 1);
 }
 
-// The times are those of the signature that takes longest.
+// The times are those of the signature that takes longest. Of many stages, it lists the ends, the
+// busiest and the fullest.
 std::string stages_text(const ShardSummary& summary) {
   if (summary.stages.empty() || summary.estimates.empty()) return "";
   const auto& call =
@@ -82,10 +83,18 @@ std::string stages_text(const ShardSummary& summary) {
       summary.interleaving > 1 ? fmt::format(", each with {} runs of layers", summary.interleaving)
                                : "",
       percent_text(call.idle_seconds, call.seconds), call.signature);
+  using Stage = ShardSummary::Estimate::Stage;
+  const Stage* busiest = &*std::ranges::max_element(call.stages, {}, &Stage::busy_seconds);
+  const Stage* fullest = &*std::ranges::max_element(call.stages, {}, &Stage::peak_bytes);
+  const auto is_listed = [&](size_t s) {
+    return count <= kMostListed || s < 2 || s + 2 >= count || &call.stages[s] == busiest ||
+           &call.stages[s] == fullest;
+  };
   for (size_t s = 0; s < count; ++s) {
-    const size_t ends = kMostListed / 2;
-    if (s == ends && count > kMostListed) text += "  ...\n";
-    if (s >= ends && s + ends < count) continue;
+    if (!is_listed(s)) {
+      if (is_listed(s - 1)) text += "  ...\n";
+      continue;
+    }
     text += text_line(
         "  {} on {}: busy for {}, at most {}; {}", s, devices_text(summary.stages[s].devices),
         seconds_text(call.stages[s].busy_seconds), size_text(call.stages[s].peak_bytes),

@@ -57,7 +57,7 @@ INSEPARABLE = re.compile(
     r"^exit 1: .*(fetching one output would bring another's|draw from its one seeded stream)",
     re.DOTALL,
 )
-TOO_MANY_STAGES = re.compile(r"^exit [12]: .*--pipeline.*\blayers?\b", re.DOTALL)
+TOO_MANY_STAGES = re.compile(r"^exit [12]: .*more stages than layers", re.DOTALL)
 # The flags that spread a call over time, by the names under which a run counts them.
 OVER_TIME = {
     "micro_batches": "--micro-batches",
