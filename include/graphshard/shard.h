@@ -181,6 +181,8 @@ struct ShardSummary {
   std::string saved_layouts;
   int64_t micro_batches = 1;
   std::vector<Barrier> barriers;
+  // What `recompute` would spare a device of the bytes that are kept across barriers.
+  int64_t sparable_bytes = 0;
   bool recomputes = false;
   // The axis that holds stages, if any, and how many runs of layers each has.
   std::string pipeline;

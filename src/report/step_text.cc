@@ -31,22 +31,18 @@ std::string barrier_text(const ShardSummary::Barrier& barrier) {
 }
 
 std::string micro_batches_text(const ShardSummary& summary) {
-  // Less than this share of the peak is not worth more work.
-  constexpr double kWorthRecomputing = 0.1;
   if (summary.micro_batches == 1) return "";
   std::vector<ShardSummary::Barrier> barriers = summary.barriers;
   std::ranges::stable_sort(barriers, std::greater(), &ShardSummary::Barrier::kept_bytes);
   std::string text = text_line("Micro-batches: {}", summary.micro_batches);
-  double kept = 0;
-  for (size_t i = 0; i < barriers.size(); ++i) {
-    if (i < kMostListed) text += barrier_text(barriers[i]);
-    if (barriers[i].repeated_share == 0) kept += static_cast<double>(barriers[i].kept_bytes);
-  }
+  for (size_t i = 0; i < std::min(barriers.size(), kMostListed); ++i)
+    text += barrier_text(barriers[i]);
   if (barriers.size() > kMostListed)
     text += text_line("  and {} more barriers; --json lists all", barriers.size() - kMostListed);
-  const int64_t peak = std::ranges::max(mapped(summary.devices, &ShardSummary::Device::peak_bytes));
-  if (!summary.recomputes && kept > kWorthRecomputing * static_cast<double>(peak))
-    text += "  --recompute may keep less across these, by repeating the products before them\n";
+  if (!summary.recomputes && summary.sparable_bytes > 0) {
+    text += text_line("  --recompute would keep {} less, by repeating products",
+                      bytes_text(summary.sparable_bytes));
+  }
   return text;
 }
 

@@ -99,6 +99,7 @@ std::string ShardSummary::to_json() const {
       {"chosen", chosen},
       {"saved_layouts", saved_layouts},
       {"loading_code", loading_code},
+      {"sparable_bytes", sparable_bytes},
       {"barriers", array_of(barriers, barrier_json)},
   };
   summary.update(step_json(*this));

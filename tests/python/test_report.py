@@ -418,22 +418,22 @@ def test_the_summary_names_barriers_stages_and_what_is_recomputed(graphshard, de
 
 
 def test_the_summary_offers_recomputation_where_barriers_keep_much(graphshard, tmp_path):
-    weights = [tf.Variable(tf.eye(64), name=f"w{i}") for i in range(6)]
+    weights = [tf.Variable(tf.eye(512), name=f"w{i}") for i in range(3)]
 
     def gradients(x):
         with tf.GradientTape() as tape:
-            for i, w in enumerate(weights):
+            for w in weights:
                 x = tf.tanh(x @ w)
-                x -= tf.reduce_mean(x, 0) if i % 3 == 2 else 0
-            loss = tf.reduce_sum(x * x)
+            mean, variance = map(tf.stop_gradient, tf.nn.moments(x, 0))
+            loss = tf.reduce_sum(tf.square(x - mean) / variance)
         return tape.gradient(loss, weights)
 
-    model = export(tmp_path / "model", gradients, {"x": tf.zeros([4096, 64])}, weights)
+    model = export(tmp_path / "model", gradients, {"x": tf.zeros([512, 512])}, weights)
     flags = ["shard", model, "--mesh", "1", "--micro-batches", "8", "--dry-run"]
-    assert "--recompute may keep less" in graphshard(*flags).stdout
+    assert "--recompute would keep 2.0 MiB less" in graphshard(*flags).stdout
     summaries = (json.loads(graphshard(*flags, "--json", *f).stdout) for f in ([], ["--recompute"]))
     kept, less = (sum(b["kept_bytes"] for b in each["barriers"]) for each in summaries)
-    assert less < kept
+    assert kept - less == 2 * 2**20
 
 
 def test_the_page_draws_the_stages(plan, show, deep_trainer):

@@ -34,8 +34,11 @@ class Crossing {
     const NodeSet all = choose(kPriceOfProducts);
     const bool takes_all =
         program_.step.kept_share == 0.0 || kept_bytes(all) * kGainWorthAPass <= kept_bytes(cheap);
+    if (!takes_all) sparable_bytes_ = std::max(0.0, kept_bytes(cheap) - kept_bytes(all));
     return copy(takes_all ? all : cheap);
   }
+
+  double sparable_bytes() const { return sparable_bytes_; }
 
   // Of one micro-batch, if the phase with most to take computes `repeated` again.
   double kept_bytes(const NodeSet& repeated = {}) const {
@@ -119,6 +122,7 @@ class Crossing {
   std::vector<Node*> block_ = filtered(phases_.members()[phase_],
                                        [this](const Node* node) { return !flow_.is_sink(*node); });
   int taker_ = Phases::kNone;
+  double sparable_bytes_ = 0;
   std::vector<Value> wanted_;
   std::vector<Value> kept_anyway_;
 };
@@ -134,11 +138,14 @@ const Node& model_op_for(const Node& node) {
 
 void settle_crossings(Phases& phases, TimeFlow& flow, LocalProgram& program, int entry) {
   const auto count = static_cast<double>(program.step.micro_batches);
+  Function& function = *program.entries[entry].function;
+  double sparable = function.attr(kSparableAttr).real();
   std::vector<Barrier> barriers;
   for (int phase = static_cast<int>(phases.members().size()); phase-- > 0;) {
     const std::vector<Node*> awaited = phases.barriers(phase);
     Crossing crossing(phases, phase, flow, program);
     const double operations = crossing.run();
+    sparable += crossing.sparable_bytes() * count;
     double bytes = crossing.kept_bytes();
     for (const Node* node : phases.members()[phase]) {
       const bool keeps_all = flow.is_sink(*node) && !node->is(kAllReduceOp);
@@ -150,6 +157,7 @@ void settle_crossings(Phases& phases, TimeFlow& flow, LocalProgram& program, int
         model_op_for(awaited.empty() ? *phases.members()[phase].back() : *awaited.back());
     barriers.push_back({entry, op.origin(), op.op(), bytes * count, operations * count});
   }
+  if (sparable > 0) function.set_attr(kSparableAttr, attr::real(static_cast<float>(sparable)));
   program.barriers.insert(program.barriers.end(), barriers.rbegin(), barriers.rend());
 }
 
