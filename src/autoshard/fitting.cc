@@ -56,7 +56,7 @@ std::string flags_between(const Plan& given, const Plan& other) {
 
 // Memory grows about in step with the share, so each guess is where the line between the two
 // nearest trials meets the limit.
-Plan with_least_recomputation(Contest& contest, Plan plan) {
+Plan with_least_recomputation(Contest& contest, Plan plan, int most_guesses) {
   struct Bound {
     int steps;
     Score score;
@@ -71,12 +71,12 @@ Plan with_least_recomputation(Contest& contest, Plan plan) {
   if (contest.fits(over.score)) return plan;
   Bound within = bound_at(first_guess);
   if (!contest.fits(within.score)) return plan;
-  for (int round = 0; over.steps - within.steps > 1; ++round) {
+  for (int round = 0; round < most_guesses && over.steps - within.steps > 1; ++round) {
     // Halving ends it where memory grows in jumps.
-    constexpr int kMostGuesses = 3;
-    const double part = round < kMostGuesses ? (contest.most_bytes() - within.score.bytes) /
-                                                   (over.score.bytes - within.score.bytes)
-                                             : 0.5;
+    constexpr int kGuessesByLine = 3;
+    const double part = round < kGuessesByLine ? (contest.most_bytes() - within.score.bytes) /
+                                                     (over.score.bytes - within.score.bytes)
+                                               : 0.5;
     const int more = static_cast<int>(part * (over.steps - within.steps));
     const Bound next = bound_at(within.steps + std::max(more, 1));
     (contest.fits(next.score) ? within : over) = next;

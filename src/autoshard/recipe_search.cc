@@ -87,6 +87,15 @@ class RecipeSearch::Forecast {
     return {expected().seconds * factor, expected().bytes * factor * factor};
   }
 
+  // Whether it is expected to fit well without its recomputation, which is always quicker.
+  bool recomputes_in_vain(double most_bytes) const {
+    constexpr double kMargin = 1.25;
+    const double ratio = weights_ == 0 ? 1 : bytes_ratios_ / weights_;
+    return candidate.recipe.kept_share &&
+           candidate.rough.state_bytes + candidate.unrecomputed_bytes * ratio * kMargin <
+               most_bytes;
+  }
+
   Candidate candidate;
   bool is_done = false;
 
@@ -140,7 +149,10 @@ RecipeSearch::Candidate RecipeSearch::candidate_for(int arrangement, const Recip
       and_any(std::log2(recipe.micro_batches) / 2),
       and_any(std::log2(recipe.interleaving) / 2),
       recipe.kept_share ? 3 - 3 * *recipe.kept_share : 0};
-  Candidate candidate{arrangement, recipe, model->cost_of(recipe), {}};
+  Recipe unrecomputed = recipe;
+  unrecomputed.kept_share.reset();
+  Candidate candidate{
+      arrangement, recipe, model->cost_of(recipe), model->cost_of(unrecomputed).other_bytes, {}};
   std::ranges::copy(measures, candidate.place.begin());
   return candidate;
 }
@@ -185,6 +197,7 @@ const RecipeSearch::Forecast* RecipeSearch::most_promising(const std::vector<For
   for (const Forecast& forecast : forecasts) {
     const Score score = hopes ? forecast.hoped() : forecast.expected();
     if (forecast.is_done || !contest_.is_better(score, to_beat)) continue;
+    if (task_.open.recomputation && forecast.recomputes_in_vain(task_.most_bytes)) continue;
     chosen = &forecast;
     to_beat = score;
   }

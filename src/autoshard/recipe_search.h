@@ -42,7 +42,8 @@ class RecipeSearch {
     int arrangement;
     Recipe recipe;
     RoughCost rough;
-    Place place;  // Recipes at near places behave alike.
+    double unrecomputed_bytes;  // `rough.other_bytes` without its recomputation.
+    Place place;                // Recipes at near places behave alike.
   };
   struct Trial {
     Candidate candidate;

@@ -181,6 +181,10 @@ std::vector<Recipe> list_recipes(const Arrangement& arrangement, const SearchTas
   }
   if (task.open.recomputation && has_limit && workload.trains())
     vary(recipes, &Recipe::kept_share, {std::nullopt, 0.5, 0.25, 0.125, 0.0});
+  // Interleaving shortens the bubble only once all stages are busy.
+  std::erase_if(recipes, [&](const Recipe& recipe) {
+    return recipe.interleaving > fixed.step.interleaving && recipe.micro_batches < stages;
+  });
   return recipes;
 }
 

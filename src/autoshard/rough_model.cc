@@ -68,7 +68,8 @@ double RoughModel::activation_bytes(const Recipe& recipe, double share) const {
   bytes *= share;
   if (!workload_.trains()) return bytes;
   // The first stage has begun a micro-batch for each stage before the first one comes back.
-  const double begun = recipe.interleaving > 1 ? 2 * stages_ - 1 : stages_;
+  // With interleaving, that one goes round several times.
+  const double begun = stages_ * (2 * recipe.interleaving - 1);
   const double in_flight = std::min<double>(recipe.micro_batches, begun) * stage_share_;
   if (!recipe.kept_share) return bytes * in_flight;
   const double block = kLayersInBlock / std::max<double>(workload_.layers, kLayersInBlock);

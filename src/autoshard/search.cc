@@ -92,7 +92,8 @@ class Search {
     recipes_.climb();
     if (!recipes_.is_large()) vary_layouts(facts_, task_, drafts_, contest_);
     if (task_.open.recomputation && contest_.winner().step.kept_share)
-      with_least_recomputation(contest_, contest_.winning_entry());
+      with_least_recomputation(contest_, contest_.winning_entry(),
+                               recipes_.is_large() ? 1 : INT32_MAX);
   }
 
   // This ignores the limit, so that a rerun with the size that is reported finds the same plan.
