@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from op_batch import open_session
-from sharding import assert_same, floats, layouts, new_graph, shard, v1
+from sharding import Loaded, assert_same, export_v1, floats, layouts, new_graph, shard, v1
 from tensorflow.python.framework import meta_graph
 
 raw = tf.raw_ops
@@ -333,3 +333,31 @@ def test_no_shard_is_a_strided_column_of_one_channel(agrees, op, image, weights,
         return op(input=x, filter=w, strides=strides, padding=padding)
 
     agrees(convolve, layout, x=floats(*image), w=floats(*weights))
+
+
+def test_a_write_waits_for_the_sizes_of_another_outputs_op(graphshard, tmp_path):
+    def build():
+        w = v1.get_variable("w", initializer=0.0, use_resource=True)
+        x, rows = v1.placeholder(tf.float32, [5, 4]), v1.placeholder(tf.float32, [None, 1])
+        product = tf.matmul(x, rows, transpose_a=True)
+        with tf.control_dependencies([product]):
+            count = w.assign_add(1.0)
+        return {"x": x, "rows": rows}, {"product": product, "count": tf.identity(count)}
+
+    loaded = Loaded(shard(graphshard, export_v1(tmp_path / "model", build), "2").path)
+    for _ in range(20):  # The write would race with the check.
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            loaded(x=floats(5, 4), rows=floats(10, 1))
+    assert loaded(x=floats(5, 4), rows=floats(5, 1))["count"] == 1
+
+
+def test_a_seeded_draw_that_outlasts_its_tf1_loop_is_refused(graphshard, tmp_path):
+    def build():
+        x, index = v1.placeholder(tf.float32, [2, 9]), v1.placeholder(tf.int32, [])
+        branches = [lambda: x[0], lambda: raw.RandomUniform(shape=[9], dtype=tf.float32, seed=5)]
+        y = tf.map_fn(lambda row: row + tf.switch_case(index, branches), x)
+        return {"x": x, "index": index}, {"y": y}
+
+    model = export_v1(tmp_path / "model", build)
+    done = graphshard("shard", model, "--dry-run", "--mesh", "2", status=1)
+    assert "runs whatever its loop's condition says" in done.stderr

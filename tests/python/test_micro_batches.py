@@ -46,6 +46,7 @@ def test_a_batch_may_be_uneven_or_smaller_than_the_count(graphshard, tmp_path, l
     ("mesh", "flags"),
     [
         ("1", []),
+        ("2", ["--xla"]),
         ("4", ["--shard-update"]),
         ("2", ["--shard-weights", "--recompute"]),
         ("data=2,m=2", layouts("w0=_,m", "w1=m", "table=m")),

@@ -47,6 +47,20 @@ bool suits_xla(const Node& node) {
          !has_trait(node, kTensorList) && !op.starts_with("Stateless") && !node.has_attr(kGateAttr);
 }
 
+// XLA's bridge folds what follows from constants alone, and leaves the result on CPU:0. That too
+// breaks a cluster on any other CPU.
+void unmark_foldable_nodes(Function& function) {
+  absl::flat_hash_set<const Node*> foldable;
+  for (Node* node : topological_order(function.body())) {
+    const auto is_known = [&](Value input) { return foldable.contains(input.node); };
+    if (node->is_stateful() || is_interface(*node) ||
+        !std::ranges::all_of(node->inputs(), is_known))
+      continue;
+    foldable.insert(node);
+    if (!node->inputs().empty()) node->remove_attr(kMayCompileAttr);
+  }
+}
+
 // For the nodes that the emitter makes itself.
 void move_rest_to_host(Function& function, const std::string& host) {
   for (Node* node : function.body().nodes()) {
@@ -108,6 +122,7 @@ void make_partitioned(Node& call, Function& function, bool allow_soft_placement)
 Function& FunctionLibrary::add(std::string_view name, const std::function<void(Function&)>& fill) {
   Function& function = *output_.add_function(fmt::format("{}{}", kNamePrefix, name));
   fill(function);
+  if (target_.uses_xla && !target_.has_gpus) unmark_foldable_nodes(function);
   compile_marked_nodes(function, *this);
   if (target_.has_gpus && !function.attr(kMustCompileAttr).boolean())
     move_rest_to_host(function, target_.host);

@@ -7,11 +7,19 @@
 #include "ops/traits.h"
 #include "passes/control_flow/conds.h"
 #include "passes/control_flow/outlining.h"
+#include "passes/node_lists.h"
 #include "passes/outline.h"
 #include "passes/rewriting.h"
 
 namespace graphshard {
 namespace {
+
+// One more run would change the numbers of all later calls.
+bool moves_seeded_stream(Node& node) {
+  return std::ranges::any_of(with_reachable_nodes({&node}), [](const Node* inner) {
+    return inner->is_stateful() && draws(declared_effect(*inner)) && is_seeded(*inner);
+  });
+}
 
 // A frame's nodes run for the condition, for the body, or once after the last iteration.
 enum LoopPart : uint8_t { kCondition, kBody, kTail, kLoopParts };
@@ -147,8 +155,8 @@ class LoopOutliner {
           for (const Use use : node.uses()) reach(*use.user);
         }));
     for (const LoopPart part : {kBody, kTail}) {
-      for (const Node* node : parts_[part]) {
-        if (has_side_effect(*node) && !gated.contains(node)) {
+      for (Node* node : parts_[part]) {
+        if (!gated.contains(node) && (has_side_effect(*node) || moves_seeded_stream(*node))) {
           fail_at(*node, "it runs whatever its loop's condition says, which does not wait for it");
         }
       }
