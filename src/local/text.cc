@@ -1,6 +1,7 @@
 #include "local/text.h"
 
 #include "ir/diagnostics.h"
+#include "local/devices.h"
 #include "local/liveness.h"
 #include "local/schedule.h"
 #include "local/shapes.h"
@@ -20,6 +21,8 @@ constexpr std::string_view kRoundAttr = "_round";
 constexpr std::string_view kStepAttr = "_step";
 constexpr std::string_view kTurnAttr = "_turn";
 constexpr std::string_view kLiveAttr = "_live";
+// On a function, as its results have no attrs in the text: the stage of each, or -1.
+constexpr std::string_view kResultStagesAttr = "_result_stages";
 
 void annotate_node(const LocalProgram& program, Node& node) {
   std::vector<StaticShape> shapes;
@@ -40,6 +43,13 @@ void annotate_node(const LocalProgram& program, Node& node) {
 }
 
 void annotate_region(const LocalProgram& program, Function& region, bool is_in_order) {
+  const auto has_devices = [](const Node* result) { return result->has_attr(kDevicesAttr); };
+  if (std::ranges::any_of(region.results(), has_devices)) {
+    const auto place = [&](const Node* result) -> int64_t {
+      return has_devices(result) ? devices_of(*result).place : -1;
+    };
+    region.set_attr(kResultStagesAttr, attr::integers(mapped(region.results(), place)));
+  }
   const auto rounds = program.earliest_rounds.find(&region);
   for (Node* node : region.body().nodes()) {
     annotate_node(program, *node);
@@ -83,6 +93,13 @@ void read_node(LocalProgram& program, Node& node) {
 
 void read_region(LocalProgram& program, Function& region) {
   constexpr int64_t kLastRound = INT32_MAX / 2;
+  const std::vector<int64_t> stages = region.attr(kResultStagesAttr).integers();
+  for (size_t i = 0;
+       i < std::min(stages.size(), region.results().size()) && program.step.has_stages(); ++i) {
+    if (stages[i] >= 0)
+      set_devices(*region.results()[i],
+                  {AxisList::of({program.step.stage_axis}), static_cast<int>(stages[i])});
+  }
   std::map<int64_t, Step> steps;
   for (Node* node : region_order(region)) {
     read_node(program, *node);
@@ -159,6 +176,7 @@ void annotate(LocalProgram& program, const Target& target) {
 void remove_annotations(const LocalProgram& program) {
   remove_header(*program.module, program.entries);
   for (Function* region : regions_in(program)) {
+    if (region->attr(kResultStagesAttr).present()) region->remove_attr(kResultStagesAttr);
     for (Node* node : region->body().nodes()) {
       for (const auto key :
            {kShapesAttr, kWorkAttr, kIterationsAttr, kRoundAttr, kStepAttr, kTurnAttr, kLiveAttr})

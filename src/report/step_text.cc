@@ -41,7 +41,7 @@ std::string micro_batches_text(const ShardSummary& summary) {
     text += text_line("  and {} more barriers; --json lists all", barriers.size() - kMostListed);
   if (!summary.recomputes && summary.sparable_bytes > 0) {
     text += text_line("  --recompute would keep {} less, by repeating products",
-                      bytes_text(summary.sparable_bytes));
+                      format_bytes(static_cast<double>(summary.sparable_bytes)));
   }
   return text;
 }

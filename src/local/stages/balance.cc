@@ -87,8 +87,7 @@ class Balancer {
   // `before` has the least price of each number of layers in the earlier runs.
   std::vector<double> add_run(int run, const std::vector<double>& before,
                               std::vector<size_t>& begins) const {
-    // A forward pass is a third of a step, and its transfer one of two.
-    const double transfers = trains_ ? 2.0 / 3 : 1;
+    const double transfers = trains_ ? 2 : 1;
     std::vector<double> least(before.size(), kInfinity);
     for (size_t end = run + 1; end + (runs_ - run - 1) <= layers_.size(); ++end) {
       double seconds = 0;

@@ -1,6 +1,7 @@
 #include "local/stages/layers.h"
 
 #include "local/effects.h"
+#include "local/micro_batches/time_axis.h"
 #include "local/schedule.h"
 #include "ops/traits.h"
 
@@ -134,12 +135,47 @@ class LayerFinder {
     }
   }
 
+  // By id: the layer of each node of the forward pass. A later node's is the first whose tensors it
+  // takes, or -1.
+  std::vector<int> layers_of_nodes(const std::vector<Layer>& layers) const {
+    std::vector<int> numbers(is_data_.size(), -1);
+    std::vector<int> last_users(numbers.size(), -1);
+    for (int at = 0, i = 0; at < std::ssize(forward_); ++at) {
+      if (i + 1 < std::ssize(layers) && at == static_cast<int>(layers[i + 1].begin)) ++i;
+      numbers[forward_[at]->id()] = last_users[forward_[at]->id()] = i;
+      for (const Value input : forward_[at]->inputs()) last_users[input.node->id()] = i;
+    }
+    for (const Node* node : sweep_.backward()) {
+      int& own = numbers[node->id()];
+      for (const Value input : node->inputs()) {
+        const int earlier = last_users[input.node->id()];
+        const bool is_tensor =
+            is_floating(input.type()) && !value_or(program_.shapes, input).empty();
+        if (earlier >= 0 && is_tensor && !is_rematerialized(*input.node))
+          own = own < 0 ? earlier : std::min(own, earlier);
+      }
+      last_users[node->id()] = own;
+    }
+    return numbers;
+  }
+
   // A plan pins layers by their variables. Where that cannot be, all hardware must cut alike.
   void time(std::vector<Layer>& layers, const Hardware& hardware) const {
-    for (size_t at = 0, i = 0; at < forward_.size() && !layers.empty(); ++at) {
-      if (i + 1 < layers.size() && at == layers[i + 1].begin) ++i;
-      if (is_data_[forward_[at]->id()])
-        layers[i].seconds += seconds_of(*forward_[at], program_, hardware);
+    if (layers.empty()) return;
+    const std::vector<int> numbers = layers_of_nodes(layers);
+    std::vector<bool> is_summed(numbers.size());
+    for (Node* node : sweep_.order()) {
+      const bool sums = node->is(kAllReduceOp) && is_along_time(*node, program_.mesh);
+      const auto is_per_step = [&](Value input) {
+        return is_summed[input.node->id()] || !is_data_[input.node->id()];
+      };
+      is_summed[node->id()] = sums || std::ranges::all_of(node->inputs(), is_per_step);
+      if (numbers[node->id()] < 0) continue;
+      // An accumulator is read and written, and its term read.
+      layers[numbers[node->id()]].seconds +=
+          sums ? hardware.seconds({.bytes = 3 * program_.bytes_of(node->output()).value_or(0)})
+               : seconds_of(*node, program_, hardware) /
+                     (is_summed[node->id()] ? program_.step.micro_batches : 1);
     }
   }
 

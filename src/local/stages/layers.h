@@ -13,7 +13,7 @@ struct Layer {
   // Those that it is the first to use, the product's own first.
   std::vector<int> variables = {};
   bool has_own_variable = false;
-  double seconds = 0;
+  double seconds = 0;    // For one micro-batch, with its gradients.
   double cut_bytes = 0;  // That cross its beginning.
   double weight_bytes = 0;
   double activation_bytes = 0;  // That the backward pass takes.

@@ -112,7 +112,9 @@ std::vector<int64_t> stages_of_variables(Module& module) {
 
 // Each task's stage and lag.
 std::set<std::pair<int, int64_t>> tasks_after_all_passes(std::unique_ptr<Module> program) {
-  const auto module = after("assign-stages,loop-micro-batches,pipeline-loops", std::move(program));
+  const auto module =
+      after("assign-stages,loop-micro-batches,pipeline-loops,insert-transfers,schedule",
+            std::move(program));
   std::set<std::pair<int, int64_t>> tasks;
   for (const Node* node : regions_of(*loops_in(*module).at(0))[0]->body().nodes()) {
     if (node->has_attr(kLagAttr))
