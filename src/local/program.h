@@ -95,6 +95,8 @@ struct Barrier {
   double kept_bytes = 0;
   // Of the products that are computed again instead, over all micro-batches.
   double repeated_operations = 0;
+  // Of `kept_bytes`, those that recomputation would spare.
+  double sparable_bytes = 0;
 };
 
 // Entries take whole inputs and give whole results, which are the first device's. The module also

@@ -1,7 +1,6 @@
 #include "report/summary.h"
 
 #include "local/effects.h"
-#include "local/micro_batches/crossings.h"
 #include "report/tensor_table.h"
 #include "support/text.h"
 
@@ -133,10 +132,11 @@ void summarize_collectives(const std::string& signature, const Estimate& estimat
 
 void summarize_barriers(const std::string& signature, const LocalProgram& program, int entry,
                         Function& global, const Estimate& estimate, ShardSummary& summary) {
-  const float sparable = program.entries[entry].function->attr(kSparableAttr).real();
-  summary.sparable_bytes = std::max(summary.sparable_bytes, capped_bytes(sparable));
+  double sparable = 0;
   for (const Barrier& barrier : program.barriers) {
     if (barrier.entry != entry) continue;
+    sparable += barrier.sparable_bytes;
+    summary.sparable_bytes = std::max(summary.sparable_bytes, capped_bytes(sparable));
     summary.barriers.push_back({signature, scoped_name(barrier.origin),
                                 std::string(op_in_model(barrier, global)),
                                 capped_bytes(barrier.kept_bytes),

@@ -354,8 +354,12 @@ def test_a_write_waits_for_the_sizes_of_another_outputs_op(graphshard, tmp_path)
 def test_a_seeded_draw_that_outlasts_its_tf1_loop_is_refused(graphshard, tmp_path):
     def build():
         x, index = v1.placeholder(tf.float32, [2, 9]), v1.placeholder(tf.int32, [])
-        branches = [lambda: x[0], lambda: raw.RandomUniform(shape=[9], dtype=tf.float32, seed=5)]
-        y = tf.map_fn(lambda row: row + tf.switch_case(index, branches), x)
+
+        def noisy(row):
+            noise = lambda: row + raw.RandomUniform(shape=[9], dtype=tf.float32, seed=5)  # noqa: E731
+            return tf.switch_case(index, [lambda: row, noise])
+
+        y = tf.map_fn(noisy, x)
         return {"x": x, "index": index}, {"y": y}
 
     model = export_v1(tmp_path / "model", build)

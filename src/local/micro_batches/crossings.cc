@@ -138,14 +138,11 @@ const Node& model_op_for(const Node& node) {
 
 void settle_crossings(Phases& phases, TimeFlow& flow, LocalProgram& program, int entry) {
   const auto count = static_cast<double>(program.step.micro_batches);
-  Function& function = *program.entries[entry].function;
-  double sparable = function.attr(kSparableAttr).real();
   std::vector<Barrier> barriers;
   for (int phase = static_cast<int>(phases.members().size()); phase-- > 0;) {
     const std::vector<Node*> awaited = phases.barriers(phase);
     Crossing crossing(phases, phase, flow, program);
     const double operations = crossing.run();
-    sparable += crossing.sparable_bytes() * count;
     double bytes = crossing.kept_bytes();
     for (const Node* node : phases.members()[phase]) {
       const bool keeps_all = flow.is_sink(*node) && !node->is(kAllReduceOp);
@@ -155,9 +152,9 @@ void settle_crossings(Phases& phases, TimeFlow& flow, LocalProgram& program, int
     if (awaited.empty() && bytes == 0 && operations == 0) continue;
     const Node& op =
         model_op_for(awaited.empty() ? *phases.members()[phase].back() : *awaited.back());
-    barriers.push_back({entry, op.origin(), op.op(), bytes * count, operations * count});
+    barriers.push_back({entry, op.origin(), op.op(), bytes * count, operations * count,
+                        crossing.sparable_bytes() * count});
   }
-  if (sparable > 0) function.set_attr(kSparableAttr, attr::real(static_cast<float>(sparable)));
   program.barriers.insert(program.barriers.end(), barriers.rbegin(), barriers.rend());
 }
 

@@ -5,10 +5,6 @@
 
 namespace graphshard {
 
-// On an entry: the bytes that a device would not keep across its barriers, had the user asked for
-// recomputation.
-inline constexpr std::string_view kSparableAttr = "_sparable";
-
 // Copies into later phases the nodes that are better computed again, and notes each barrier with
 // its cost in `program.barriers`, as one of entry number `entry`.
 void settle_crossings(Phases& phases, TimeFlow& flow, LocalProgram& program, int entry);
