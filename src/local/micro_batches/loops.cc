@@ -64,7 +64,7 @@ class LoopBuilder {
     body_.body().stop_listing_names();
   }
 
-  // `is_for_later` says whether a node outside is a phase's, or makes something anew for one.
+  // `is_repeated` says whether a node is in any phase.
   Node* run(const std::vector<Node*>& members,
             const std::function<bool(const Node&)>& is_repeated) {
     Builder outside(outer_, "graphshard/micro_batches");
