@@ -180,7 +180,7 @@ std::vector<Recipe> list_recipes(const Arrangement& arrangement, const SearchTas
     vary(recipes, &Recipe::interleaving, filtered(std::vector{1, 2, 4}, has_layers));
   }
   if (task.open.recomputation && has_limit && workload.trains())
-    vary(recipes, &Recipe::kept_share, {std::nullopt, 0.5, 0.25, 0.125, 0.0});
+    vary(recipes, &Recipe::kept_share, {std::nullopt, 0.5, 0.25, 0.125, 0.0625, 0.0});
   // Interleaving shortens the bubble only once all stages are busy.
   std::erase_if(recipes, [&](const Recipe& recipe) {
     return recipe.interleaving > fixed.step.interleaving && recipe.micro_batches < stages;
