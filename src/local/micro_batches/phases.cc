@@ -92,7 +92,7 @@ bool Phases::is_cheap(Node& node) const {
 
 // With a weight go its casts and transposes, which would be as large.
 void Phases::mark_weights(Function& region) {
-  const std::vector<Node*> gathers = gathers_to_repeat(region);
+  const std::vector<Node*> gathers = gathers_to_repeat(region, program_);
   for (const Node* gather : gathers) {
     if (!slot(*gather).repeats) slot(*gather).remake = Remake::kWeight;
   }

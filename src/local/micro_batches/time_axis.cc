@@ -3,6 +3,7 @@
 #include "local/known_sizes.h"
 #include "local/region_builder.h"
 #include "local/replication.h"
+#include "ops/traits.h"
 
 namespace graphshard {
 namespace {
@@ -190,19 +191,33 @@ void state_axes_of_permutes(LocalProgram& program) {
     state_varying_axes(permute->output(), replication.varying_axes(permute->output()));
 }
 
+// A sharded update may also cast a replicated weight in shards, which is no reason to spare memory.
+bool gathers_sharded_variable(Node& gather, const LocalProgram& program) {
+  const std::vector<Node*> sources =
+      reached_from({&gather}, [&](const Node& node, const auto& reach) {
+        if (&node != &gather && has_trait(node, kReduces)) return;
+        for (const Value input : node.inputs()) reach(*input.node);
+      });
+  return std::ranges::any_of(sources, [&](const Node* source) {
+    const int variable = variable_number(*source);
+    return variable >= 0 &&
+           (program.variables[variable].layout.split_axes() & axes_of(gather).mask()) != 0;
+  });
+}
+
 }  // namespace
 
 bool is_along_time(const Node& node, const Mesh& mesh) {
   return names_time(node, mesh) && axes_of(node).size() == 1;
 }
 
-std::vector<Node*> gathers_to_repeat(Function& region) {
+std::vector<Node*> gathers_to_repeat(Function& region, const LocalProgram& program) {
   double bytes = 0;
   std::vector<Node*> gathers;
   for (Node* node : region.body().nodes()) {
     const auto is_write = [](Use use) { return use.user->num_outputs() == 0; };
     if (!node->is(kAllGatherOp) || !node->has_attr(kBucketedAttr) ||
-        std::ranges::all_of(node->uses(), is_write))
+        std::ranges::all_of(node->uses(), is_write) || !gathers_sharded_variable(*node, program))
       continue;
     bytes += static_cast<double>(node->attr(kBucketedAttr).integer());
     gathers.push_back(node);
@@ -217,7 +232,7 @@ void separate_time_from_devices(LocalProgram& program) {
   state_axes_of_permutes(program);
   for (Function* region : regions_in(program)) {
     // Where the weights cannot stay whole, nor can their gradients.
-    const bool defers_scatters = gathers_to_repeat(*region).empty();
+    const bool defers_scatters = gathers_to_repeat(*region, program).empty();
     for (Node* node : region_order(*region)) {
       if (!names_time(*node, mesh)) {
         if (is_collective(*node)) restate_known_sizes(*node, mesh);

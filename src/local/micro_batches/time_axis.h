@@ -14,6 +14,6 @@ void separate_time_from_devices(LocalProgram& program);
 bool is_along_time(const Node& node, const Mesh& mesh);
 
 // The gathers of sharded weights, if they are too large to be kept for all micro-batches.
-std::vector<Node*> gathers_to_repeat(Function& region);
+std::vector<Node*> gathers_to_repeat(Function& region, const LocalProgram& program);
 
 }  // namespace graphshard
