@@ -61,7 +61,7 @@ class Search {
     standard_plans();
     recipes_.explore(Family::kAny);
     if (!contest_.fits(contest_.best())) {
-      const Plan smallest = smallest_plan();
+      Plan smallest = smallest_plan();
       if (!contest_.fits(contest_.enter(smallest))) return smallest;
     }
     if (!contest_.winner().step.is_plain()) refine();

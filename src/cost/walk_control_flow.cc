@@ -131,7 +131,7 @@ std::vector<Held> EntryWalk::later_operands(Node& loop, Frame& frame, const Cont
 // A list from outside the loop keeps a value of each micro-batch, and a ring those of a few.
 void EntryWalk::note_store(const Node& node, const Frame& frame, const Context& at) {
   const LiveRanges::Buffer list = frame[node.input(0)].buffer;
-  const int operand = traits_of(node).stores.operand;
+  const int8_t operand = traits_of(node).stores.operand;
   if (operand == 0 || memory_.was_made_since(list, at.loop->first_tick)) return;
   double others = at.loop->count - 1;
   if (node.has_attr(kDelayAttr))

@@ -131,7 +131,7 @@ void write_step_plan(const StepPlan& step, const Mesh& mesh, Node& header) {
 // Returns the mesh of all devices.
 Mesh read_step_plan(const Node& header, LocalProgram& program) {
   StepPlan& step = program.step;
-  const Mesh mesh = program.mesh.without_time_axis();
+  Mesh mesh = program.mesh.without_time_axis();
   step.micro_batches = program.mesh.num_shards(program.mesh.time_axis());
   if (header.has_attr("kept_share")) step.kept_share = header.attr("kept_share").real();
   if (!header.has_attr("pipeline")) return mesh;

@@ -257,7 +257,6 @@ void note_updates(Function& region, std::vector<ShardedVariable>& variables) {
 }  // namespace
 
 void separate_writes_from_failures(LocalProgram& program) {
-  if (program.mesh.num_devices() == 1) return;
   for (const Entry& entry : program.entries) {
     if (entry.is_signature) note_updates(*entry.function, program.variables);
   }

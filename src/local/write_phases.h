@@ -1,6 +1,7 @@
 // When an op fails on one device, TensorFlow stops the others wherever they are: some would have
 // made a write and some not. So the devices go through *phases* together, with a barrier between
 // two of them. A phase has either ops that may fail, or writes, and never both.
+// One device needs them too, as the control edges that held a write behind such an op are gone.
 #pragma once
 
 #include "local/program.h"

@@ -27,7 +27,7 @@ struct Partitioning {
   std::optional<SeededOps> seeded = {};  // Once one has been met.
   // The dimensions whose sizes were taken to equal other sizes, by tensor.
   absl::flat_hash_map<Value, std::vector<int>> equated_sizes = {};
-  // The entry that is being partitioned, if it writes variables on several devices.
+  // The entry that is being partitioned, if it writes variables.
   const Function* writing_entry = nullptr;
 
   const SeededOps& seeded_ops() { return seeded ? *seeded : seeded.emplace(facts.program()); }

@@ -163,7 +163,7 @@ void take_input(LocalRegion& region, Node& arg, Value fed) {
 Function* partition_entry(Partitioning& all, Function& entry) {
   Function* local = all.local.module->add_function(entry.name());
   if (has_separate_results(entry)) local->set_attr(kSeparateResultsAttr, attr::boolean(true));
-  all.writing_entry = all.target.num_devices() > 1 && writes_variables(entry) ? &entry : nullptr;
+  all.writing_entry = writes_variables(entry) ? &entry : nullptr;
   LocalRegion region(all, entry, *local);
   for (Node* arg : entry.args())
     take_input(region, *arg, local->add_arg(arg->name(), arg->output().type())->output());

@@ -89,9 +89,10 @@ def test_gradients_cross_the_devices_once(graphshard, tmp_path, flags):
     assert sent(*MICRO) == sent()
 
 
-def test_a_bad_index_in_a_late_micro_batch_changes_no_variable(graphshard, tmp_path):
+@pytest.mark.parametrize("mesh", ["1", "2"])
+def test_a_bad_index_in_a_late_micro_batch_changes_no_variable(graphshard, tmp_path, mesh):
     model, _ = export_step(tmp_path, tied)
-    loaded = Loaded(shard(graphshard, model, "2", *MICRO).path)
+    loaded = Loaded(shard(graphshard, model, mesh, *MICRO).path)
     before = loaded.save(tmp_path / "before")
     with pytest.raises(tf.errors.InvalidArgumentError):
         loaded(ids=np.append(IDS[:-1], 1000).astype("i4"))

@@ -96,7 +96,7 @@ class Pipeliner {
                          : sweep.is_forward(*node) ? "forward"
                                                    : "backward");
     }
-    for (size_t at = 0, count = members_.size(); at < count; ++at) relay_results(*members_[at]);
+    for (Node* node : std::vector(members_)) relay_results(*node);
     for (Node* node : members_) task_of_.at(node)->task.work().body().take(std::array{node});
   }
 
