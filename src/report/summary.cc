@@ -104,7 +104,6 @@ void summarize_collectives(const std::string& signature, const Estimate& estimat
   struct Total {
     double bytes = 0;
     double count = 0;
-    auto operator<=>(const Total&) const = default;
   };
   struct Group {
     AxisList axes;
@@ -122,7 +121,8 @@ void summarize_collectives(const std::string& signature, const Estimate& estimat
     }
   }
   for (const auto& [key, group] : groups) {
-    const auto [bytes, count] = std::ranges::max(group.by_stage);
+    const auto [bytes, count] = std::ranges::max(
+        group.by_stage, {}, [](const Total& total) { return std::pair(total.bytes, total.count); });
     summary.exchanges.push_back(
         {signature, std::string(collective_kind(key.first)),
          mapped(group.axes.to_vector(), [&](int64_t axis) { return mesh.axes()[axis].name; }),

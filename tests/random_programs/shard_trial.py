@@ -55,7 +55,7 @@ PARTS = {
 # The refusals of effects that cannot be kept apart, and of a stream that cannot be shared.
 INSEPARABLE = re.compile(
     r"^exit 1: .*(fetching one output would bring another's|draw from its one seeded stream"
-    r"|runs whatever its loop's condition says)",
+    r"|runs whatever its loop's condition says|on GPUs.* its stack or array)",
     re.DOTALL,
 )
 TOO_MANY_STAGES = re.compile(r"^exit [12]: .*more stages than layers", re.DOTALL)

@@ -46,7 +46,7 @@ int64_t number_of(Module& module, std::string_view name, std::string_view attr) 
   return module.find_function("main")->body().find(name)->attr(attr).integer();
 }
 
-constexpr std::string_view kTwoBranches = R"(
+constexpr std::string_view kTwoChains = R"(
   a = Exp(x)
   b = Sin(x)
   sum_a = Sum(a, both)
@@ -55,8 +55,8 @@ constexpr std::string_view kTwoBranches = R"(
   return y)";
 
 TEST(Waves, LargeBranchesTakeTurnsAndSmallOnesOverlap) {
-  EXPECT_THAT(fences_of(*ordered(1024, kTwoBranches)), ElementsAre("sum_a < b"));
-  EXPECT_THAT(fences_of(*ordered(64, kTwoBranches)), IsEmpty());
+  EXPECT_THAT(fences_of(*ordered(1024, kTwoChains)), ElementsAre("sum_a < b"));
+  EXPECT_THAT(fences_of(*ordered(64, kTwoChains)), IsEmpty());
 }
 
 TEST(Waves, BranchesOverlapWhereThePeakIsElsewhere) {
