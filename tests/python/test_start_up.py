@@ -4,6 +4,7 @@ import collections
 
 import pytest
 import tensorflow as tf
+from outputs import graph_of
 from sharding import assert_same, export, floats, new_session, shard, v1
 
 from examples import transformer
@@ -69,3 +70,11 @@ def test_the_local_programs_saver_does_not_grow_with_the_mesh(graphshard, model,
         lines = local.read_text().splitlines()
         sizes.append(sum(len(line) for line in lines if "dtype=string" in line))
     assert 0 < sizes[1] < 1.02 * sizes[0]
+
+
+def test_a_step_for_more_than_8_devices_is_not_one_call(graphshard, model):
+    """With one inter-op thread, TensorFlow would hang as it instantiates that."""
+    sharded = shard(graphshard, model, "data=3,model=4", *transformer.layout_flags(), name="many")
+    assert "graphshard_entry" not in {
+        f.signature.name for f in graph_of(sharded.path).library.function
+    }

@@ -7,6 +7,9 @@ namespace {
 
 // For all devices together.
 constexpr size_t kFewestOutlinedNodes = 4000;
+// For more, the thread that first runs the call hands its instantiation to the pool that it belongs
+// to, and waits. With one thread in that pool, it waits for ever.
+constexpr int kMostOutlinedDevices = 8;
 
 // One NoOp for each device that asks for it.
 class DeviceJoints {
@@ -31,7 +34,8 @@ class DeviceJoints {
 
 bool is_worth_outlining(Function& entry, const std::vector<Step>& steps, const Target& target) {
   const bool is_plain = target.is_one_site() && target.host.starts_with("/device:") &&
-                        !target.has_gpus && !target.uses_xla && !target.uses_collective_ops;
+                        target.num_devices() <= kMostOutlinedDevices && !target.has_gpus &&
+                        !target.uses_xla && !target.uses_collective_ops;
   if (!is_plain || entry.body().size() * target.num_devices() < kFewestOutlinedNodes) return false;
   if (entry.control_results().empty() && entry.results().size() > 1) return false;
   const auto is_handle = [](const Node* end) {
