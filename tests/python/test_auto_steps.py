@@ -86,8 +86,8 @@ def test_what_fits_stays_plain(plan, small):
     assert plan(small, "--mesh", "2", "--auto")["chosen"] == ["mesh data=2", "x = data"]
 
 
-def test_one_row_is_recomputed(plan, small):
-    model = [small, "--mesh", "1", "--batch", "1"]
+def test_one_row_is_recomputed(plan, tmp_path):
+    model = [residual(tmp_path / "model", (1, 512, 16), 32), "--mesh", "1"]
     limit = (peak(plan(*model)) + peak(plan(*model, "--recompute"))) // 2
     found = plan(*model, "--auto", "--memory", limit)
     assert any(line.startswith("recompute") for line in found["chosen"])
