@@ -22,12 +22,13 @@ Risk combined(Risk a, Risk b) {
   return a == Risk::kNone || a == b ? b : b == Risk::kNone ? a : Risk::kBoth;
 }
 
-void separate_within(Function& region, const Node* owner);
+void separate_within(Function& region, const Node* owner, bool is_one_device);
 
 class PhasePlanner {
  public:
-  PhasePlanner(Function& region)
+  PhasePlanner(Function& region, bool is_one_device)
       : region_(region),
+        is_one_device_(is_one_device),
         builder_(region.body(), "graphshard/barrier"),
         order_(region_order(region)),
         needs_(region),
@@ -58,7 +59,8 @@ class PhasePlanner {
       std::vector<Node*> open;
       for (const auto& [key, members] : phases) {
         const bool writes = key.first % kKindsOfPhase == static_cast<int64_t>(Risk::kWrites);
-        if (writes) add_sources(members, open);
+        // One device has no copies to keep alike, so it may free each gradient as it comes.
+        if (writes && !is_one_device_) add_sources(members, open);
         if (writes || !open.empty()) last = barrier(last, open);
         if (writes) last->set_attr(kOpensWritesAttr, attr::boolean(true));
         if (last != nullptr) gate(members, last);
@@ -102,11 +104,12 @@ class PhasePlanner {
     });
   }
 
-  static Risk risk_of(Node& node) {
+  Risk risk_of(Node& node) const {
     const Risk risk = combined(any_within({&node}, is_device_write) ? Risk::kWrites : Risk::kNone,
                                any_within({&node}, may_fail) ? Risk::kMayFail : Risk::kNone);
     for (Function* inner : regions_of(node)) {
-      if (risk == Risk::kBoth || risk == Risk::kMayFail) separate_within(*inner, &node);
+      if (risk == Risk::kBoth || risk == Risk::kMayFail)
+        separate_within(*inner, &node, is_one_device_);
     }
     return risk;
   }
@@ -219,6 +222,7 @@ class PhasePlanner {
   }
 
   Function& region_;
+  bool is_one_device_;
   Builder builder_;
   std::vector<Node*> order_;
   ResultNeeds needs_;
@@ -227,8 +231,8 @@ class PhasePlanner {
 };
 
 // `owner` is null for an entry.
-void separate_within(Function& region, const Node* owner) {
-  PhasePlanner planner(region);
+void separate_within(Function& region, const Node* owner, bool is_one_device) {
+  PhasePlanner planner(region, is_one_device);
   const bool is_loop = owner != nullptr && owner->is(kLoopOp);
   if (planner.risk() == Risk::kMayFail && owner != nullptr && !is_loop) planner.await_failures();
   if (planner.risk() == Risk::kMayFail || planner.risk() == Risk::kNone) return;
@@ -261,7 +265,8 @@ void separate_writes_from_failures(LocalProgram& program) {
     if (entry.is_signature) note_updates(*entry.function, program.variables);
   }
   for (const Entry& entry : program.entries) {
-    if (writes_variables(*entry.function)) separate_within(*entry.function, nullptr);
+    if (writes_variables(*entry.function))
+      separate_within(*entry.function, nullptr, program.mesh.num_devices() == 1);
   }
 }
 
