@@ -62,12 +62,12 @@ class PhasePlanner {
         // One device has no copies to keep alike, so it may free each gradient as it comes.
         if (writes && !is_one_device_) add_sources(members, open);
         if (writes || !open.empty()) last = barrier(last, open);
-        if (writes) last->set_attr(kOpensWritesAttr, attr::boolean(true));
+        if (writes && !is_one_device_) last->set_attr(kOpensWritesAttr, attr::boolean(true));
         if (last != nullptr) gate(members, last);
         open = last_members(members);
         if (!writes) continue;
         last = barrier(last, std::exchange(open, {}));
-        last->set_attr(kOpensWritesAttr, attr::boolean(false));
+        if (!is_one_device_) last->set_attr(kOpensWritesAttr, attr::boolean(false));
         needs_.sets().note(*region_.add_control_result(last), needed_by);
       }
       if (closes && !open.empty()) region_.add_control_result(last = barrier(last, open));
@@ -216,6 +216,7 @@ class PhasePlanner {
   Node* barrier(Node* previous, const std::vector<Node*>& awaited) {
     Node* made = builder_.after(awaited);
     if (previous != nullptr) made->add_control(previous);
+    if (is_one_device_) return made;  // It need not end the segment.
     made->set_attr(kOnceAttr, attr::boolean(true));
     made->set_attr(kBookkeepingAttr, attr::boolean(true));
     return made;
@@ -241,7 +242,7 @@ void separate_within(Function& region, const Node* owner, bool is_one_device) {
     // No device may start the next iteration before all have finished this one.
     Node& go_on = *region.results()[0];
     Node* verdict = Builder(region.body(), "graphshard/barrier").node("Identity", {go_on.input(0)});
-    verdict->set_attr(kOnceAttr, attr::boolean(true));
+    if (!is_one_device) verdict->set_attr(kOnceAttr, attr::boolean(true));
     verdict->add_control(last);
     go_on.set_input(0, verdict->output());
   }
@@ -262,7 +263,8 @@ void note_updates(Function& region, std::vector<ShardedVariable>& variables) {
 
 void separate_writes_from_failures(LocalProgram& program) {
   for (const Entry& entry : program.entries) {
-    if (entry.is_signature) note_updates(*entry.function, program.variables);
+    if (entry.is_signature && program.mesh.num_devices() > 1)
+      note_updates(*entry.function, program.variables);
   }
   for (const Entry& entry : program.entries) {
     if (writes_variables(*entry.function))
