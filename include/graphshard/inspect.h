@@ -80,6 +80,9 @@ struct Inspection {
   std::vector<Signature> signatures;
   // Where there is no signature: the placeholders, and the tensors that nothing reads.
   Signature loose_ends;
+  // Of a TPU's training graph: its infeed's tensors, and the logits and other tensors in its
+  // clusters that an inference model is likely to give. Their keys say what they are.
+  Signature tpu_ends;
   std::vector<SavedFunction> saved_functions;
   std::vector<Variable> variables;
   std::vector<std::pair<std::string, size_t>> ops;  // The most frequent first.

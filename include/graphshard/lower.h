@@ -22,6 +22,10 @@ struct LowerOptions {
   Instrumentation instrumentation = {};
   // Where all replicas would make the same update, each makes a shard of it.
   bool shard_update = false;
+  // With `fetches`: another batch size than the graph's, or "any".
+  std::string batch = {};
+  // With `fetches`: dropouts hand on their inputs.
+  bool no_dropout = false;
 };
 
 struct LowerSummary {

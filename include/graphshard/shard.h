@@ -24,6 +24,8 @@ struct EntryOptions {
   std::vector<std::string> input_shapes = {};
   // The number that plans and estimates take for a size that the inputs leave open; else 64.
   std::string batch = {};
+  // "[KEY=]8,2048": the same for each of an input's open dimensions in turn. They stay open.
+  std::vector<std::string> sizes = {};
 };
 
 struct ShardOptions {
@@ -71,6 +73,12 @@ struct ShardOptions {
   bool recompute = false;
   // The axis of the mesh that holds stages, and splits no tensor.
   std::string pipeline = {};
+  // What `auto_plan` makes short: "latency", one call's time, or "throughput", the time between
+  // calls.
+  std::string goal = "latency";
+  // "VARIABLE=TENSOR", where a checkpoint of safetensors has other names than the model. Each `*`
+  // of the second stands for what that of the first matched. ".T" after it transposes the tensor.
+  std::vector<std::string> weight_names = {};
 };
 
 struct ShardSummary {
@@ -89,6 +97,9 @@ struct ShardSummary {
     std::vector<int64_t> units = {};
     bool is_on_first_device_only = false;
     int stage = -1;  // Only its devices hold the variable. -1 if all do.
+    // By dimension, of how many equal parts each shard has a piece, as of a fused kernel's queries,
+    // keys and values. Trailing 1s are left out.
+    std::vector<int64_t> parts = {};
   };
   // Exchanges of one kind over the same axes, in one signature. One in a loop counts once, or
   // once for each micro-batch. With stages, they are those of the stage that has most bytes.
@@ -99,6 +110,8 @@ struct ShardSummary {
     int64_t count = 0;
     // That each device gives them; an unknown size counts as `batch`.
     int64_t bytes = 0;
+    // They run in each iteration of one of the model's loops, as for each token that it generates.
+    bool in_loop = false;
   };
   // A node whose operands were split, but which runs on whole tensors.
   struct WholeOp {
@@ -106,6 +119,8 @@ struct ShardSummary {
     std::string op;
     std::string reason;
     int64_t gathered_bytes = 0;
+    std::string cause = {};  // Of the split that it undoes.
+    std::string remedy = {};
   };
   // What one call of a signature is expected to take. An unknown size counts as `batch`.
   // Its parts are those of the busiest stage.
@@ -132,6 +147,7 @@ struct ShardSummary {
     double share_of_peak = 0;
     std::vector<Stage> stages = {};
     std::vector<Recomputed> recomputed = {};  // The costliest first.
+    double seconds_between_calls = 0;         // If many are under way at once.
   };
   // An op that all micro-batches must have reached before any goes on.
   struct Barrier {
@@ -190,6 +206,11 @@ struct ShardSummary {
   std::vector<Stage> stages;
   // After a search or for a report: this plan, then one device and the standard plans.
   std::vector<ComparedPlan> compared;
+  // If little or nothing of the model's work is split: that, and why.
+  std::string unsplit;
+  // That of `auto_plan`, or empty. For throughput, the compared plans' seconds are those between
+  // calls.
+  std::string goal;
 
   std::string to_text() const;
   std::string to_json() const;

@@ -93,7 +93,8 @@ void bind_shard(nb::module_& module) {
       .def_rw("targets", &EntryOptions::targets)
       .def_rw("function", &EntryOptions::function)
       .def_rw("input_shapes", &EntryOptions::input_shapes)
-      .def_rw("batch", &EntryOptions::batch);
+      .def_rw("batch", &EntryOptions::batch)
+      .def_rw("sizes", &EntryOptions::sizes);
   nb::class_<ShardOptions>(module, "ShardOptions")
       .def(nb::init<>())
       .def_rw("mesh", &ShardOptions::mesh)
@@ -110,6 +111,8 @@ void bind_shard(nb::module_& module) {
       .def_rw("recompute", &ShardOptions::recompute)
       .def_rw("pipeline", &ShardOptions::pipeline)
       .def_rw("auto_plan", &ShardOptions::auto_plan)
+      .def_rw("goal", &ShardOptions::goal)
+      .def_rw("weight_names", &ShardOptions::weight_names)
       .def_rw("memory", &ShardOptions::memory)
       .def_rw("save_layouts", &ShardOptions::save_layouts)
       .def_rw("hardware", &ShardOptions::hardware)
@@ -128,6 +131,8 @@ void bind_lower(nb::module_& module) {
   nb::class_<LowerOptions>(module, "LowerOptions")
       .def(nb::init<>())
       .def_rw("devices", &LowerOptions::devices)
+      .def_rw("batch", &LowerOptions::batch)
+      .def_rw("no_dropout", &LowerOptions::no_dropout)
       .def_rw("float32", &LowerOptions::float32)
       .def_rw("shard_update", &LowerOptions::shard_update)
       .def_rw("feeds", &LowerOptions::feeds)

@@ -28,6 +28,7 @@ class EntryOptions:
     function: str
     input_shapes: list[str]
     batch: str
+    sizes: list[str]
 
 class ShardOptions:
     mesh: str
@@ -44,6 +45,8 @@ class ShardOptions:
     recompute: bool
     pipeline: str
     auto_plan: bool
+    goal: str
+    weight_names: list[str]
     memory: str
     save_layouts: str
     hardware: str
@@ -56,6 +59,8 @@ class ShardOptions:
 
 class LowerOptions:
     devices: str
+    batch: str
+    no_dropout: bool
     float32: bool
     shard_update: bool
     feeds: list[str]

@@ -102,6 +102,10 @@ void forbid_all_splits(Rule& rule) {
   for (int factor = 0; factor < std::ssize(rule.factors); ++factor) rule.forbid_split(factor);
 }
 
+void keep_first_split(Rule& rule) {
+  for (int factor = 1; factor < std::ssize(rule.factors); ++factor) rule.forbid_split(factor);
+}
+
 // XLA refuses to scatter into a dimension of size 0.
 void avoid_empty_targets(Rule& rule) {
   for (Factor& factor : rule.factors) {
@@ -121,7 +125,7 @@ void adapt_rule(const Node& node, std::span<const Facts* const> operands, Rule& 
     forbid_all_splits(rule);
     rule.always_use("compiled_foldable_draw");
   } else if (handler == "random") {
-    if (node.is_stateful() || can_draw_by_rows(node, operands)) return;
+    if (node.is_stateful() || can_draw_by_rows(node, operands)) return keep_first_split(rule);
     forbid_all_splits(rule);
     rule.handler = {};
     rule.always_uses_handler = false;

@@ -75,8 +75,61 @@ void fold_same_elements(const Fold& f) {
   if (f.operands[0]->has_contents) f.give(f.in(0));
 }
 
+void fold_truth(const Fold& f) {
+  const bool negates = f.node.is("LogicalNot");
+  f.give(mapped(f.in(0), [&](Dim value) {
+    return value.is_static() ? Dim(value.is(0) == negates ? 1 : 0) : Dim::unknown();
+  }));
+}
+
+// Any other tensor is true if it has elements.
+void fold_to_bool(const Fold& f) {
+  if (f.operands[0]->has_rank && f.operands[0]->rank() == 0) fold_truth(f);
+}
+
 void fold_cast(const Fold& f) {
-  if (f.node.output_types()[0] != DataType::kBool) fold_same_elements(f);
+  f.node.output_types()[0] == DataType::kBool ? fold_truth(f) : fold_same_elements(f);
+}
+
+void fold_negation(const Fold& f) {
+  f.give(mapped(f.in(0), [&](Dim value) { return f.symbols.multiply(value, -1); }));
+}
+
+// Gradients of tiles interleave two shapes so.
+void fold_transpose(const Fold& f) {
+  const Facts& matrix = *f.operands[0];
+  if (!matrix.has_contents || matrix.rank() != 2 ||
+      f.operands[1]->constant() != std::vector<int64_t>{1, 0})
+    return;
+  Contents transposed;
+  for (int64_t column = 0; column < matrix.dims[1].scale; ++column) {
+    for (int64_t row = 0; row < matrix.dims[0].scale; ++row)
+      transposed.push_back(matrix.contents[row * matrix.dims[1].scale + column]);
+  }
+  f.give(std::move(transposed));
+}
+
+// Of single elements, as when paddings are made for one dimension.
+void fold_scatter(const Fold& f) {
+  const Dims& sizes = f.results[0].dims;
+  const std::optional<std::vector<int64_t>> places = f.operands[0]->constant();
+  const Contents updates = f.in(1);
+  if (!places || f.size() == 0 || f.node.output_types()[0] == DataType::kBool ||
+      small_size(*f.operands[1]) < 0 || f.operands[0]->rank() < 2 ||
+      !f.operands[0]->dims.back().is(std::ssize(sizes)) ||
+      places->size() != updates.size() * sizes.size())
+    return;
+  Contents scattered(f.size(), 0);
+  auto index = places->begin();
+  for (const Dim update : updates) {
+    int64_t place = 0;
+    for (const Dim size : sizes) {
+      if (*index < 0 || *index >= size.scale) return;
+      place = place * size.scale + *index++;
+    }
+    scattered[place] = sum_of(scattered[place], update);
+  }
+  f.give(std::move(scattered));
 }
 
 // Row-major order makes joining along any dimension an interleaving of equal runs.
@@ -207,6 +260,7 @@ void fold_offsets(const Fold& f) {
 
 Dim combine_numbers(std::string_view op, int64_t a, int64_t b) {
   if (op == "Maximum" || op == "Minimum") return (op == "Maximum") == (a > b) ? a : b;
+  if (op == "LogicalAnd" || op == "LogicalOr") return (op == "LogicalOr") == (a > b) ? a : b;
   if (op == "Equal" || op == "NotEqual") return (op == "Equal") == (a == b) ? 1 : 0;
   if (op == "Less" || op == "GreaterEqual") return (op == "Less") == (a < b) ? 1 : 0;
   if (op == "Greater" || op == "LessEqual") return (op == "Greater") == (a > b) ? 1 : 0;
@@ -251,6 +305,34 @@ void fold_binary(const Fold& f) {
     result[k] = combine(f, a[a.size() == 1 ? 0 : k], b[b.size() == 1 ? 0 : k]);
   }
   f.give(std::move(result));
+}
+
+// Only of all elements into one.
+void fold_reduction(const Fold& f) {
+  const Contents all = f.in(0);
+  if (all.empty() || f.size() != 1) return;
+  const bool takes_least = is_one_of(f.node.op(), std::array{"Min", "All"});
+  Dim result = all[0];
+  for (const Dim next : std::span(all).subspan(1)) {
+    if (next != result && !(next.is_static() && result.is_static())) return;
+    if (takes_least == (next.scale < result.scale)) result = next;
+  }
+  f.give({result});
+}
+
+void fold_select(const Fold& f) {
+  const std::array<Contents, 3> sides = {f.in(0), f.in(1), f.in(2)};
+  const auto is_partly_broadcast = [&](const Contents& side) {
+    return side.size() != 1 && side.size() != f.size();
+  };
+  if (std::ranges::any_of(sides, is_partly_broadcast)) return;
+  Contents selected;
+  for (size_t k = 0; k < f.size(); ++k) {
+    const auto of = [&](const Contents& side) { return side[side.size() == 1 ? 0 : k]; };
+    const Dim condition = of(sides[0]);
+    selected.push_back(condition.is_static() ? of(sides[condition.is(0) ? 2 : 1]) : Dim::unknown());
+  }
+  f.give(std::move(selected));
 }
 
 // An einsum's gradient shifts the axes of its broadcast dimensions.
@@ -304,6 +386,13 @@ FoldFunction fold_function(std::string_view name) {
         {"Shape ShapeN Size Rank", fold_shape},
         {"Identity StopGradient Reshape ExpandDims Squeeze", fold_same_elements},
         {"Cast", fold_cast},
+        {"LogicalNot", fold_truth},
+        {"ToBool", fold_to_bool},
+        {"Neg", fold_negation},
+        {"Transpose", fold_transpose},
+        {"ScatterNd", fold_scatter},
+        {"All Any Max Min", fold_reduction},
+        {"SelectV2", fold_select},
         {"Pack", fold_pack},
         {"Concat ConcatV2", fold_concat},
         {"Unpack Split SplitV", fold_pieces},
@@ -317,7 +406,7 @@ FoldFunction fold_function(std::string_view name) {
         {"ConcatOffset", fold_offsets},
         {"Add AddV2", fold_add},
         {"Sub Mul FloorDiv FloorMod Maximum Minimum Equal NotEqual Less LessEqual Greater "
-         "GreaterEqual",
+         "GreaterEqual LogicalAnd LogicalOr",
          fold_binary},
         {"BroadcastGradientArgs", fold_gradient_axes},
     };

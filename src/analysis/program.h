@@ -40,10 +40,20 @@ struct Entry {
   bool is_signature = true;
 };
 
+// A hash table, or a variable's strings. They lie in a host's memory, and no shape tells their
+// size.
+struct HostState {
+  std::string name;
+  int64_t bytes = 0;
+  // The devices on whose hosts it lies, in equal parts.
+  std::vector<int> holders = {0};
+};
+
 struct Program {
   Module* module;
   std::vector<Entry> entries = {};
   std::vector<Variable> variables = {};
+  std::vector<HostState> host_state = {};
 };
 
 // On a VarHandleOp: its number in `Program::variables`.
@@ -58,6 +68,8 @@ inline constexpr std::string_view kPrintAttr = "_print";
 inline constexpr std::string_view kManualAttr = "_manual";
 // The node runs on one device alone, and all devices see its results.
 inline constexpr std::string_view kOnceAttr = "_once";
+// On a node that runs once: the device on whose host it does, if not the first.
+inline constexpr std::string_view kHolderAttr = "_holder";
 // A number that says where the node is to run. Its local copy keeps it.
 inline constexpr std::string_view kPlaceAttr = "_place";
 
@@ -89,6 +101,14 @@ inline bool is_stand_in(const Node& node) { return node.is("FakeParam"); }
 inline std::vector<Function*> regions_of(const Node& node) {
   if (!has_regions(node)) return {};
   return functions_in_attr(node, node.is(kLoopOp) ? "body" : "branches");
+}
+// Whether any of `nodes`, or any node in the regions within them, passes the test.
+template <typename Test>
+bool any_within(const std::vector<Node*>& nodes, const Test& test) {
+  const auto is_in = [&](Function* region) { return any_within(region->body().nodes(), test); };
+  return std::ranges::any_of(nodes, [&](Node* node) {
+    return test(*node) || std::ranges::any_of(regions_of(*node), is_in);
+  });
 }
 // How many of a region's arguments change from one iteration to the next.
 inline int num_carried(const Node& owner) { return owner.is(kLoopOp) ? owner.num_outputs() : 0; }

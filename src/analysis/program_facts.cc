@@ -1,12 +1,15 @@
 #include "analysis/program_facts.h"
 
 #include "analysis/node_inference.h"
+#include "analysis/open_sizes.h"
 #include "ir/diagnostics.h"
 #include "ir/verifier.h"
 #include "ops/traits.h"
 
 namespace graphshard {
-ProgramFacts::ProgramFacts(const Program& program) : program_(program) {
+
+ProgramFacts::ProgramFacts(const Program& program, bool skips_dead_branches)
+    : program_(program), skips_dead_branches_(skips_dead_branches) {
   for (const Entry& entry : program.entries) lay_out(*entry.function);
   infer_all();
   if (has_false_note()) {
@@ -20,6 +23,7 @@ ProgramFacts::ProgramFacts(const Program& program) : program_(program) {
   if (first_error_) throw Error(*first_error_);
   resolve_all();
   note_elements();
+  estimate_open_sizes(*this);
 }
 
 void ProgramFacts::infer_all() {
@@ -262,8 +266,18 @@ void ProgramFacts::visit_loop(Node& loop) {
   }
 }
 
-void ProgramFacts::visit_branches(Node& conditional) {
+// An index that is out of range means the last branch.
+Function* ProgramFacts::taken_branch(const Node& conditional) const {
+  const std::optional<std::vector<int64_t>> index = of(conditional.input(0)).constant();
+  if (!index || index->size() != 1) return nullptr;
   const std::vector<Function*> branches = regions_of(conditional);
+  return branches[std::min(static_cast<size_t>(index->front()), branches.size() - 1)];
+}
+
+void ProgramFacts::visit_branches(Node& conditional) {
+  std::vector<Function*> branches = regions_of(conditional);
+  if (Function* taken = skips_dead_branches_ ? taken_branch(conditional) : nullptr)
+    branches = {taken};
   for (Function* branch : branches) {
     for (size_t i = 0; i < branch->args().size(); ++i) {
       set(branch->args()[i]->output(), of(conditional.input(operand_for_arg(conditional, i))));

@@ -14,12 +14,16 @@ namespace graphshard {
 // cannot fit.
 class ProgramFacts {
  public:
-  explicit ProgramFacts(const Program& program);
+  // With `skips_dead_branches`, a conditional with a constant index has the facts of the branch
+  // that it takes. They suit the program only once the other branches are gone: see
+  // passes/restructure.h.
+  explicit ProgramFacts(const Program& program, bool skips_dead_branches = false);
   ProgramFacts(const ProgramFacts&) = delete;
   ProgramFacts& operator=(const ProgramFacts&) = delete;
 
   const Program& program() const { return program_; }
   Symbols& symbols() { return symbols_; }
+  const Symbols& symbols() const { return symbols_; }
   const ContainerTable& containers() const { return *containers_; }
 
   // Nodes that are alike mostly share their rule, and tensors their facts, so that addresses can
@@ -33,6 +37,8 @@ class ProgramFacts {
   bool runs_once(const Node& node) const;
   // Whether all its results are known numbers, so that constants can stand for it.
   bool is_folded(Node& node) const;
+  // The branch that a conditional always takes, if its index is a constant.
+  Function* taken_branch(const Node& conditional) const;
   // What a region's invariant argument stands for outside the region; null for any other value.
   Value outer_value(Value value) const { return slots(*value.node).outer; }
   // The sizes that a layout of `value` splits: for a handle, those of what it holds.
@@ -47,6 +53,9 @@ class ProgramFacts {
   // What a variable, list or the like holds.
   const Facts& element(int container) const { return *elements_[container]; }
 
+  bool has_region(const Graph& graph) const {
+    return graph.number() < regions_.size() && !regions_[graph.number()].order.empty();
+  }
   const std::vector<Node*>& order(const Graph& region) const {
     return regions_[region.number()].order;
   }
@@ -107,6 +116,7 @@ class ProgramFacts {
   bool find_if_runs_once(const Node& node) const;
 
   const Program& program_;
+  bool skips_dead_branches_;
   absl::node_hash_map<const Function*, ResultNeeds> needs_;
   Symbols symbols_;
   uint32_t num_input_symbols_ = 0;

@@ -109,6 +109,17 @@ class StaticShapes::Walk {
     return known.is_handle() ? variables_.read(known.container).static_shape() : StaticShape();
   }
 
+  std::optional<Rule> rule_of(Node& node) {
+    const auto operands = mapped(node.inputs(), [&](Value input) { return &facts(input); });
+    std::vector<Facts> results(node.num_outputs());
+    try {
+      Rule rule = infer_node({node, operands, results, symbols_, variables_}).rule;
+      return rule.why_replicated.empty() ? std::optional(std::move(rule)) : std::nullopt;
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  }
+
  private:
   static constexpr size_t kNotReached = SIZE_MAX;
 
@@ -274,6 +285,8 @@ StaticShapes::StaticShapes(Graph& graph, std::span<const StaticShape> arg_shapes
 StaticShapes::~StaticShapes() = default;
 
 StaticShape StaticShapes::of(Value value) const { return walk_->facts(value).static_shape(); }
+
+std::optional<Rule> StaticShapes::rule_of(Node& node) const { return walk_->rule_of(node); }
 
 StaticShape StaticShapes::held_by(Value handle) const { return walk_->held_by(handle); }
 

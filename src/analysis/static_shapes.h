@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/facts.h"
+#include "ops/rule.h"
 
 namespace graphshard {
 
@@ -22,6 +23,8 @@ class StaticShapes {
   StaticShape of(Value value) const;
   // The shape of the variable that a handle names.
   StaticShape held_by(Value handle) const;
+  // Nothing if the node's shapes do not fit, or it has no rule.
+  std::optional<Rule> rule_of(Node& node) const;
 
  private:
   class Walk;

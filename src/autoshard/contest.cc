@@ -113,7 +113,7 @@ Contest::Outcome Contest::try_out(const StepPlan& step, const Mesh& mesh,
   infer_local_shapes(trial);
   Score score{0, 0};
   for (const Estimate& call : estimate(trial, CostModel(task_.hardware, target))) {
-    score.seconds += call.seconds();
+    score.seconds += task_.aims_at_throughput ? call.seconds_between_calls : call.seconds();
     score.bytes = std::max(score.bytes, call.fullest_bytes());
   }
   return {score, trial.step.variable_stages};

@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "sharding/experts.h"
+
 namespace graphshard {
 namespace {
 
@@ -37,6 +39,7 @@ class LayoutSearch {
 
   void run() {
     try_usual_plans();
+    try_experts();
     for (Proposal& proposal : best_proposals(task_.most_bytes)) {
       follow(std::move(proposal));
       if (contest_.is_budget_spent() && contest_.fits(contest_.best())) break;
@@ -180,6 +183,23 @@ class LayoutSearch {
     }
     for (const Plan& plan : std::span(plans).first(std::min(plans.size(), affordable)))
       try_shardings(plan);
+  }
+
+  // Data parallelism, with the stacks of experts split along the batch's axis. The solver knows
+  // nothing of rows that go to their experts.
+  void try_experts() {
+    const std::vector<ExpertProduct> products = find_expert_products(facts_);
+    const AxisList axes = task_.fixed.mesh.splitting_axes();
+    if (products.empty() || axes.empty()) return;
+    const Plan plain = drafts_.arranged({task_.fixed.mesh});
+    Plan plan = plain;
+    for (const ExpertProduct& product : products) {
+      Value stack = product.stack;
+      while (stack.node->num_inputs() == 1) stack = stack.node->input(0);
+      if (const int variable = variable_number(*stack.node); variable >= 0)
+        plan = drafts_.with_split(std::move(plan), variable, product.dimension, axes.first(1));
+    }
+    if (!is_same(plan, plain)) try_shardings(plan);
   }
 
   ProgramFacts& facts_;

@@ -240,6 +240,18 @@ void PlanDrafts::split_head_lengthwise(Plan& plan, AxisList axis) const {
   variables.back().layout.set(longer, {axis});
 }
 
+Plan PlanDrafts::with_split(Plan plan, int variable, int dimension, AxisList axes) const {
+  const auto is_it = [&](const auto& given) { return given.subject == variable; };
+  if (dimension >= std::min(facts_.element(variable).rank(), 64) ||
+      (probe_.unsplit_dimensions(variable) >> dimension & 1U) != 0 ||
+      std::ranges::any_of(fixed_.given.variables, is_it))
+    return plan;
+  std::erase_if(plan.given.variables, is_it);
+  plan.given.variables.push_back({variable, {}, kFromSearch});
+  plan.given.variables.back().layout.set(dimension, {axes});
+  return plan;
+}
+
 std::vector<Plan> PlanDrafts::with_other_heads(const Plan& plan) const {
   const auto& given = plan.given.variables;
   const auto head = std::ranges::find(given, head_, &GivenLayouts::Given<int>::subject);

@@ -35,6 +35,8 @@ class PlanDrafts {
   std::vector<Plan> with_other_heads(const Plan& plan) const;
   // The same plan with other sharding of its state, but no less than the user asked for.
   Plan with_sharding(Plan plan, StateSharding sharding) const;
+  // The same plan with one dimension of a variable split, unless the user or an op forbids that.
+  Plan with_split(Plan plan, int variable, int dimension, AxisList axes) const;
 
   // How the decisions split each op of the work on the batch that is large enough to matter.
   std::vector<GivenLayouts::Op> ops(const Decided& decided) const;

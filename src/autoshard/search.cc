@@ -4,6 +4,7 @@
 #include "autoshard/layout_search.h"
 #include "autoshard/recipe_search.h"
 #include "autoshard/saved_layouts.h"
+#include "ops/traits.h"
 
 namespace graphshard {
 namespace {
@@ -65,7 +66,7 @@ class Search {
       if (!contest_.fits(contest_.enter(smallest))) return smallest;
     }
     if (!contest_.winner().step.is_plain()) refine();
-    return contest_.winner();
+    return with_split_tables();
   }
 
   const std::vector<ComparedPlan>& standard_plans() {
@@ -86,6 +87,33 @@ class Search {
     return task_.fixed.step.is_plain() &&
            workload_.plain_bytes() <=
                kDoubtOfWorkload * most_bytes * task_.fixed.mesh.num_devices();
+  }
+
+  // A step that updates a few rows takes about as long whatever a table's size, so time alone would
+  // leave a copy of it on each device. A large one is split unless that takes much longer.
+  Plan with_split_tables() {
+    constexpr double kLargeTable = 32 << 20;
+    constexpr double kMostSlowdown = 1.05;
+    constexpr double kSecondsNotWorthACopy = 1e-3;
+    Plan winner = contest_.winner();
+    const AxisList axes = winner.step.stage_mesh(winner.mesh).splitting_axes();
+    Plan split = winner;
+    facts_.walk_nodes(facts_.program().entries, [&](Node& node, Node* /*owner*/) {
+      if (traits_of(node).work != Work::kUpdatesRows || axes.empty()) return;
+      const int table = variable_number(*node.input(0).node);
+      if (table >= 0 && drafts_.probe().is_table(table) &&
+          facts_.symbols().estimate_elements(facts_.element(table).dims) *
+                  byte_size(facts_.program().variables[table].type) >=
+              kLargeTable)
+        split = drafts_.with_split(std::move(split), table, 0, axes);
+    });
+    if (is_same(split, winner)) return winner;
+    const Score best = contest_.best();
+    split.given.ops = task_.fixed.given.ops;
+    const Score score = contest_.enter(split);
+    const bool pays = contest_.fits(score) && score.bytes < best.bytes &&
+                      score.seconds <= best.seconds * kMostSlowdown + kSecondsNotWorthACopy;
+    return pays ? split : winner;
   }
 
   void refine() {

@@ -36,6 +36,8 @@ struct SearchTask {
   // On each device; it may be infinite.
   double most_bytes;
   bool may_choose_collectives = false;
+  // Plans are judged by the time between calls that follow one another, not by that of one call.
+  bool aims_at_throughput = false;
   // Raises an Error if the back end could not write a scheduled program.
   std::function<void(const LocalProgram&, const Target&)> check_output = {};
   // Ops that a layouts file could not tell from others.

@@ -19,6 +19,7 @@ struct EmittedCollective {
   AxisList axes;
   double bytes;  // That each device gives it.
   std::vector<Origin> origins;
+  const Function* region;  // Of the local program.
 };
 
 // A model and what has been decided for it. The entries of both programs are those of `entries`.

@@ -89,6 +89,7 @@ Each command has a --help of its own.)");
     CLI::App& subcommand = *app.add_subcommand(entry.name, entry.summary);
     if (argc < 2 || names.back() != argv[1]) continue;
     chosen = std::make_unique<Command>(subcommand);
+    chosen->words().assign(argv + 1, argv + argc);
     entry.define(*chosen);
   }
   try {

@@ -45,6 +45,8 @@ class Command {
   // Takes every argument as it is, --help too, for another program to parse.
   void pass_through(std::vector<std::string>& into) { passed_through_ = &into; }
   std::vector<std::string>* passed_through() const { return passed_through_; }
+  // The command line as it was given, after the program's name.
+  std::vector<std::string>& words() { return words_; }
 
   // `action` may raise Error (exit status 1) or UsageError (2).
   void on_run(std::function<void()> action) { action_ = std::move(action); }
@@ -55,6 +57,7 @@ class Command {
   std::vector<std::shared_ptr<void>> owned_;
   std::function<void()> action_;
   std::vector<std::string>* passed_through_ = nullptr;
+  std::vector<std::string> words_;
 };
 
 struct CommandEntry {

@@ -15,6 +15,9 @@ void define_lower_command(Command& command) {
   command.flag("--shard-update", options.shard_update,
                "Split the variables and their update among the replicas");
   add_entry_arguments(command, options.feeds, options.fetches, options.targets);
+  command.option("--batch", "N|any", options.batch,
+                 "With --fetch: another batch size than the graph's");
+  command.flag("--no-dropout", options.no_dropout, "With --fetch: turn dropout off, for inference");
   add_instrumentation_arguments(command, options.instrumentation);
   add_json_argument(command, arguments.json);
   command.examples(R"(

@@ -1,7 +1,10 @@
+#include <filesystem>
+
 #include "cli/commands.h"
 #include "cli/progress_line.h"
 #include "graphshard/shard.h"
 #include "support/error.h"
+#include "support/files.h"
 
 namespace graphshard {
 
@@ -13,6 +16,8 @@ void define_shard_command(Command& command) {
   add_output_arguments(command, arguments.destination, false);
   command.option("--mesh", "MESH", options.mesh, "The devices' grid: data=2,model=4, or 4");
   command.flag("--auto", options.auto_plan, "Search for the layouts that are not given");
+  command.option("--goal", "latency|throughput", options.goal,
+                 "What --auto makes short: one call, or the time between many (default: latency)");
   command.option("--memory", "SIZE", options.memory, "The most that a device may hold: 16GiB");
   command.option("--save-layouts", "FILE", options.save_layouts,
                  "Write the plan as a file for --layouts");
@@ -53,6 +58,10 @@ void define_shard_command(Command& command) {
                    "Pin an input's shape: x=8,224,224,3");
   command.option("--batch", "N", entries.batch,
                  "The size to plan for where the inputs leave one open (default: 64)");
+  command.repeated("--sizes", "[KEY=]SIZES", entries.sizes,
+                   "The same for each open dimension in turn, which stays open: 8,2048");
+  command.repeated("--weight-name", "VARIABLE=TENSOR", options.weight_names,
+                   "A variable's name in a --checkpoint of safetensors: 'l*/kernel=h.*.weight.T'");
   command.repeated("--print", "PATTERN", options.prints,
                    "Make the output print a tensor's shards as it runs");
   add_instrumentation_arguments(command, options.instrumentation);
@@ -72,9 +81,18 @@ void define_shard_command(Command& command) {
   graphshard shard model/ --mesh 8 --shard-update --dry-run --report plan.html
   # A GraphDef has no signature, so name its inputs and outputs.
   graphshard shard frozen.pb -o frozen_sharded/ --mesh 2 --feed x:0 --fetch y:0)");
-  command.on_run([&arguments] {
+  command.on_run([&arguments, &command] {
     if (arguments.destination.path.empty() && !arguments.options.dry_run)
       fail_usage("--output is required, unless this is a --dry-run");
+    if (arguments.source.path.ends_with(".keras") &&
+        std::filesystem::is_regular_file(arguments.source.path)) {
+      if (!arguments.destination.path.empty() &&
+          is_within(arguments.source.path, arguments.destination.path))
+        fail_usage("the output {} would be written over the input", arguments.destination.path);
+      std::vector<std::string> words = {arguments.source.path, arguments.source.checkpoint};
+      std::ranges::copy(command.words(), std::back_inserter(words));
+      run_in_python("keras_archive", words);
+    }
     print_summary(arguments.run_with_progress(shard), arguments.json);
   });
 }

@@ -1,6 +1,7 @@
 #include "cost/estimate.h"
 
 #include "cost/entry_walk.h"
+#include "ops/traits.h"
 
 namespace graphshard {
 
@@ -15,6 +16,15 @@ std::vector<Estimate> estimate(const LocalProgram& program, const CostModel& cos
     if (!entries.empty() && !is_one_of(e, entries)) continue;
     EntryWalk walk(program, cost);
     estimates.push_back(walk.run(*program.entries[e].function).finish(variable_bytes, stages));
+    Estimate& call = estimates.back();
+    // Calls that write variables take turns. A GPU's links work beside it, and a CPU's do not.
+    const auto writes = [](const Node& node) {
+      return declared_effect(node) == Effect::kWritesVariables;
+    };
+    call.seconds_between_calls =
+        any_within(program.entries[e].function->body().nodes(), writes) ? call.seconds()
+        : cost.hardware().is_cpu                                        ? call.busy_seconds()
+                                 : std::max(call.compute_seconds, call.collective_seconds);
   }
   return estimates;
 }

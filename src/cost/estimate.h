@@ -37,6 +37,7 @@ struct Estimate : Times {
     std::vector<Origin> origins;
     int stage = 0;
     double micro_batches = 1;  // A factor of `times`.
+    const Function* region = nullptr;
   };
   // A point of the call, and what the fullest device holds there beside its variables.
   struct Moment {
@@ -73,6 +74,8 @@ struct Estimate : Times {
   // Of products, on one device of each stage: those of the model, and those that are repeated.
   double operations = 0;
   double recomputed_operations = 0;
+  // If many calls are under way, one fills the time in which another waits.
+  double seconds_between_calls = 0;
   // By device.
   std::vector<double> variable_bytes = {};
   // By device, variables included.

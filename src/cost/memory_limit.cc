@@ -33,18 +33,23 @@ std::string memory_size_holding(double bytes) {
                      absl::ascii_toupper(kSizePrefixes[prefix]));
 }
 
-std::vector<std::string> what_takes_memory(const Estimate& call, const LocalProgram& program) {
+std::vector<std::string> what_takes_memory(const Estimate& call, const LocalProgram& program,
+                                           const std::string& assumed) {
   const auto device =
       static_cast<int>(std::ranges::max_element(call.peak_bytes) - call.peak_bytes.begin());
   Takers variables;
   for (const ShardedVariable& sharded : program.variables)
     variables.emplace_back(bytes_on_device(sharded, program.mesh, device), sharded.variable.name);
+  for (const HostState& state : program.host_state)
+    variables.emplace_back(bytes_on_device(state, device), state.name);
   Takers tensors;
   for (const auto& [origin, bytes] : call.at_peak) tensors.emplace_back(bytes, origin.node);
   std::vector<std::string> lines;
-  list_largest("variables", call.variable_bytes[device], std::move(variables), lines);
+  list_largest(program.host_state.empty() ? "variables" : "variables, hash tables and strings",
+               call.variable_bytes[device], std::move(variables), lines);
   list_largest("other tensors at the peak", call.peak_bytes[device] - call.variable_bytes[device],
                std::move(tensors), lines);
+  if (!assumed.empty()) lines.push_back(assumed);
   return lines;
 }
 
@@ -69,7 +74,7 @@ double parse_memory_size(std::string_view text) {
 }
 
 void check_found_plan(std::span<const Estimate> calls, double most_bytes,
-                      const LocalProgram& program) {
+                      const LocalProgram& program, const std::string& assumed) {
   const Estimate& fullest = *std::ranges::max_element(calls, {}, &Estimate::fullest_bytes);
   if (most_bytes == 0 || fullest.fullest_bytes() <= most_bytes) return;
   const int devices = program.mesh.num_devices();
@@ -80,11 +85,11 @@ void check_found_plan(std::span<const Estimate> calls, double most_bytes,
           "--memory {}, and to hold as much would take {:.0f} such devices or more",
           format_bytes(most_bytes), devices, memory_size_holding(fullest.fullest_bytes()),
           std::max(devices + 1.0, std::ceil(all_bytes / most_bytes))),
-      what_takes_memory(fullest, program));
+      what_takes_memory(fullest, program, assumed));
 }
 
 void check_given_plan(std::span<const Estimate> calls, double most_bytes,
-                      const LocalProgram& program,
+                      const LocalProgram& program, const std::string& assumed,
                       const std::function<std::string()>& flags_that_fit) {
   const Estimate& fullest = *std::ranges::max_element(calls, {}, &Estimate::fullest_bytes);
   if (most_bytes == 0 || fullest.fullest_bytes() <= most_bytes) return;
@@ -94,7 +99,7 @@ void check_given_plan(std::span<const Estimate> calls, double most_bytes,
                   "{}--auto looks for others",
                   format_bytes(most_bytes), memory_size_holding(fullest.fullest_bytes()),
                   flags.empty() ? "" : fmt::format("they would fit with {}, and ", flags)),
-      what_takes_memory(fullest, program));
+      what_takes_memory(fullest, program, assumed));
 }
 
 }  // namespace graphshard

@@ -88,6 +88,7 @@ EntryWalk::Start EntryWalk::start_collectives(const Step& step, Run& run) {
   ledger_.set_stage(stage);
   ledger_.tick(first.origin());
   Estimate::Collective all{first.op(), axes_of(first), 0, run.at.times, 0, {}, stage};
+  all.region = first.graph().function();
   all.micro_batches = run.at.loop == nullptr ? 1 : run.at.loop->count;
   for (const Node* node : step.nodes) {
     all.bytes += operand_bytes(*node, run.frame);

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "driver/guard.h"
+#include "driver/tpu_ends.h"
 #include "graphshard/inspect.h"
 #include "ir/text_values.h"
 #include "model/edits/variable_sources.h"
@@ -191,6 +192,7 @@ Inspection inspect(const ModelSource& source) {
       inspect_loops(*graph, found);
       inspect_tpu_clusters(*graph, found);
     }
+    if (!found.tpu_clusters.empty()) found.tpu_ends = find_tpu_ends(model.module->graph());
     drop_repeats(found.variables);
     inspect_host_loops(*model.module, found);
   });

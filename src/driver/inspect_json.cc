@@ -23,6 +23,8 @@ std::string Inspection::to_json() const {
   nlohmann::json json = *this;
   json["placeholders"] = loose_ends.inputs;
   json["unread_tensors"] = loose_ends.outputs;
+  json["infeed"] = tpu_ends.inputs;
+  json["likely_outputs"] = tpu_ends.outputs;
   json["variable_bytes"] = variable_bytes();
   json["ops"] = nlohmann::json::object();
   for (const auto& [op, count] : ops) json["ops"][op] = count;

@@ -94,6 +94,8 @@ std::string Inspection::to_text() const {
   text += fact("Variables", format_bytes(static_cast<double>(variable_bytes())));
   text += fact("Custom ops", join(unknown_ops, ", "));
   text += section("Signatures", signatures, signature_lines);
+  text += section("The infeed, for --feed", tpu_ends.inputs, tensor_line);
+  text += section("Likely outputs, for --fetch", tpu_ends.outputs, tensor_line);
   text += section("Placeholders, for --feed", loose_ends.inputs, tensor_line);
   text += section("Tensors that nothing reads, for --fetch", loose_ends.outputs, tensor_line);
   text += section("Saved functions, for --function", saved_functions, saved_function_lines);

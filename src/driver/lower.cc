@@ -14,6 +14,7 @@
 #include "model/model_writer.h"
 #include "model/object_graph.h"
 #include "model/references.h"
+#include "ops/traits.h"
 #include "passes/gradient_calls.h"
 #include "passes/node_lists.h"
 #include "passes/rewriting.h"
@@ -21,6 +22,8 @@
 #include "report/summary.h"
 #include "support/error.h"
 #include "support/text.h"
+#include "tpu/import/batch_size.h"
+#include "tpu/import/dropout.h"
 #include "tpu/import/entry_cut.h"
 #include "tpu/import/import_clusters.h"
 #include "tpu/import/retired_ops.h"
@@ -33,7 +36,8 @@ std::vector<Value> tensors_of(const Graph& graph, const std::vector<Endpoint>& e
 }
 
 // Adds the inputs that the user did not name, and the shapes that the file does not state.
-void complete_inputs(Model& model, const std::vector<Feed>& feeds, LowerSummary& summary) {
+void complete_inputs(Model& model, const std::vector<Feed>& feeds, bool has_new_batch,
+                     LowerSummary& summary) {
   Signature signature = *model.find_signature(kDefaultSignature);
   std::vector<Endpoint>& inputs = signature.inputs;
   for (const Feed& feed : feeds) {
@@ -46,7 +50,12 @@ void complete_inputs(Model& model, const std::vector<Feed>& feeds, LowerSummary&
       input = inputs.insert(input, {key, {tensor}, feed.tensor.type()});
       summary.infeed_inputs.push_back(key);
     }
-    if (!input->shape.dims) input->shape = feed.shape;
+    if (!input->shape.dims || has_new_batch) input->shape = feed.shape;
+  }
+  for (Endpoint& output : signature.outputs) {
+    if (has_new_batch)
+      output.shape =
+          shape_in_list(model.module->graph().find_tensor(output.tensors[0]), "_output_shapes");
   }
   set_default_signature(model, std::move(inputs), std::move(signature.outputs));
 }
@@ -73,14 +82,35 @@ std::vector<Node*> state_companions(const Model& model, const InitializerIndex& 
   return companions;
 }
 
+void adapt_for_inference(Graph& graph, const std::vector<Node*>& fetches, std::vector<Feed>& feeds,
+                         const LowerOptions& options, LowerSummary& summary) {
+  if (options.no_dropout) {
+    const int count = remove_dropouts(needed_with_clusters(graph, fetches));
+    summary.notes.push_back(fmt::format("{} dropout(s) are turned off", count));
+    for (const Node* node : with_reachable_nodes(needed_with_clusters(graph, fetches))) {
+      if (draws(declared_effect(*node)))
+        fail_at(*node,
+                "--no-dropout does not know it as a part of a dropout, so the results would still "
+                "be random; feed what comes of it");
+    }
+  }
+  if (options.batch.empty()) return;
+  const int64_t size = options.batch == "any" ? -1 : parse_integer(trim(options.batch)).value_or(0);
+  if ((size < 1 && options.batch != "any") || size > INT32_MAX)
+    fail_usage("--batch takes a size such as 8, or any, not '{}'", options.batch);
+  change_batch_size(needed_in_order(graph, fetches), feeds, size);
+}
+
 void keep_only_entry(Model& model, const LowerOptions& options, LowerSummary& summary) {
   Graph& graph = model.module->graph();
   choose_signatures(model, {{}, options.feeds, options.fetches, options.targets});
   model.object_graph = {};  // With it, tf.saved_model.load would offer the old signatures.
   const Signature& signature = *model.find_signature(kDefaultSignature);
   const std::vector<Node*> fetches = mapped(tensors_of(graph, signature.outputs), &Value::node);
-  complete_inputs(model, cut_at_entry_points(graph, tensors_of(graph, signature.inputs), fetches),
-                  summary);
+  std::vector<Feed> feeds =
+      cut_at_entry_points(graph, tensors_of(graph, signature.inputs), fetches);
+  adapt_for_inference(graph, fetches, feeds, options, summary);
+  complete_inputs(model, feeds, !options.batch.empty(), summary);
 
   std::vector<Node*> kept =
       needed_with_clusters(graph, find_kept_nodes(graph, nodes_named_by(model)));
@@ -150,6 +180,10 @@ LowerSummary lower_model(const ModelSource& source, const ModelDestination& dest
                          const LowerOptions& options) {
   const bool has_entry = !options.fetches.empty() || !options.targets.empty();
   if (!has_entry && !options.feeds.empty()) fail_usage("--feed needs --fetch or --target");
+  if ((options.no_dropout || !options.batch.empty()) &&
+      (options.fetches.empty() || !options.targets.empty()))
+    fail_usage(
+        "--batch and --no-dropout are for inference: they need --fetch, and take no --target");
   PassManager passes(options.instrumentation);
   LowerSummary summary;
   Model model;

@@ -68,7 +68,10 @@ Planner::Planner(const ShardOptions& options)
       file_(read_layouts_file(options.layouts_file)),
       mesh_(mesh_of(options, file_)),
       user_step_(options, file_, mesh_),
-      stage_mesh_(user_step_.step().stage_mesh(mesh_)) {}
+      stage_mesh_(user_step_.step().stage_mesh(mesh_)) {
+  if (options.goal != "latency" && options.goal != "throughput")
+    fail_usage("--goal takes latency or throughput, not '{}'", options.goal);
+}
 
 OpenChoices Planner::open_choices(const Plan& plan, UserLayouts& user) const {
   const auto is_stated = [](const auto& given) {
@@ -131,6 +134,7 @@ Plan Planner::plan(Program& program, ProgramFacts& facts, std::span<const EntryP
       .hardware = hardware,
       .most_bytes = hardware.memory > 0 ? hardware.memory : std::numeric_limits<double>::infinity(),
       .may_choose_collectives = options_.collectives == "auto",
+      .aims_at_throughput = options_.goal == "throughput",
       .check_output = check_output_size};
   if (options_.auto_plan) {
     std::erase_if(plan.given.tensors, [](const auto& tensor) {

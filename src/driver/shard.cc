@@ -9,7 +9,9 @@
 #include "cost/memory_limit.h"
 #include "cost/model_work.h"
 #include "driver/guard.h"
+#include "driver/host_state.h"
 #include "driver/planning.h"
+#include "driver/planning_sizes.h"
 #include "graphshard/shard.h"
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
@@ -24,15 +26,20 @@
 #include "model/edits/large_constants.h"
 #include "model/edits/output_marks.h"
 #include "model/edits/variable_sources.h"
+#include "model/edits/weight_import.h"
 #include "model/model_reader.h"
 #include "model/model_writer.h"
 #include "ops/kernels.h"
 #include "passes/gpu_implementations.h"
+#include "passes/node_lists.h"
 #include "passes/pass_manager.h"
 #include "passes/reference_variables.h"
+#include "passes/restructure.h"
+#include "passes/unfuse.h"
 #include "report/plan_report.h"
 #include "report/side_files.h"
 #include "report/summary.h"
+#include "report/unsplit_work.h"
 #include "sharding/import/device_pins.h"
 #include "sharding/import/user_layouts.h"
 #include "sharding/insert_reshards.h"
@@ -59,15 +66,6 @@ void extract_entries(Program& program, std::span<const EntryPoint> entries) {
     program.entries.push_back(
         {entry.key, extract_entry(*program.module, entry_name(entry.key), feeds, fetches),
          entry.is_signature || entry.key == kDefaultsEntry});
-  }
-}
-
-void set_typical_size(Program& program, const std::string& batch) {
-  if (batch.empty()) return;
-  const int64_t size = parse_integer(trim(batch)).value_or(0);
-  if (size < 1 || size > INT32_MAX) fail_usage("--batch takes a size such as 256, not '{}'", batch);
-  for (const Entry& entry : program.entries) {
-    for (Node* arg : entry.function->args()) arg->set_attr(kTypicalSizeAttr, attr::integer(size));
   }
 }
 
@@ -145,9 +143,15 @@ class ShardPipeline {
     if (!target_.has_gpus) refuse_gpu_only_ops(program_);
     if (moved.empty() && output_format() == ModelFormat::kSavedModel) {
       const ConstantNames large = constants_past_limit(program_, entries_, target_);
-      if (!large.empty()) return ShardPipeline(destination_, options_).run(source, large);
+      if (!large.empty()) {
+        weights_.reset();
+        return ShardPipeline(destination_, options_).run(source, large);
+      }
     }
-    passes_.time("infer-shapes", [&] { facts_.emplace(program_); });
+    passes_.transform("infer-shapes", *model_.module, [&] {
+      place_host_state(program_, model_, entries_, user_layouts_, planner_.mesh());
+      restructure(program_, facts_);
+    });
     if (target_.has_gpus) passes_.time("keep-pins", [&] { keep_pins(); });
     choose_layouts();
     if (passes_.verifies()) layouts_->verify();
@@ -176,7 +180,8 @@ class ShardPipeline {
   void read(const ModelSource& source, const ConstantNames& moved) {
     check_side_paths(options_, destination_);
     check_dump_folder(options_.instrumentation.dump_dir, source, destination_);
-    model_ = read_model(source);
+    const bool imports_weights = is_safetensors(source.checkpoint);
+    model_ = read_model({source.path, imports_weights ? "" : source.checkpoint, source.tags});
     refuse_sharded_model(model_);
     remove_device_check(model_.module->graph());
     if (!options_.dry_run) check_destination(model_, destination_);
@@ -189,6 +194,11 @@ class ShardPipeline {
           "the checkpoint's data is missing, which only a dry run can do without");
     }
     merge_mirrored_variables(model_);
+    if (!imports_weights && !options_.weight_names.empty())
+      fail_usage("--weight-name needs a --checkpoint of safetensors");
+    weights_.emplace(model_, imports_weights ? source.checkpoint : "", options_.weight_names);
+    std::ranges::copy(weights_->notes(), std::back_inserter(summary_.notes));
+    if (!options_.dry_run) weights_->write(destination_, options_.instrumentation.while_copying);
     gradients_.take_from(*model_.module);
     choose_signatures(model_, options_.entries);
     provide_for_variables(model_, output_format());
@@ -207,17 +217,24 @@ class ShardPipeline {
     program_.module = &module;
     const std::vector<Function*> for_gpus =
         target_.has_gpus ? gpu_implementations(module) : std::vector<Function*>();
+    bool has_batcher = false;
     passes_.transform("extract-entries", module, [&] {
       relax_variable_shapes(module.graph());
       extract_entries(program_, entries_);
-      set_typical_size(program_, options_.entries.batch);
+      state_planning_sizes(program_, entries_, options_.entries);
       for (Function* function : functions_of(program_)) {
         refuse_unlowered(*function);
+        has_batcher |= any_node(function->body(), is_batcher);
         user_layouts_.in_graph().collect(*function);
       }
       for (Node* node : module.graph().nodes()) module.graph().remove(node);
       if (passes_.inspects()) drop_other_functions(program_, for_gpus);
     });
+    if (has_batcher) {
+      summary_.notes.emplace_back(
+          "a BatchFunction's body is split, so calls are no longer joined into batches: have the "
+          "server do that");
+    }
     passes_.transform("build-regions", module, [&] {
       build_regions(program_, for_gpus);
       if (passes_.inspects()) drop_other_functions(program_);
@@ -313,9 +330,9 @@ class ShardPipeline {
     estimates_ = estimate(local_, CostModel(hardware_, target_),
                           options_.dry_run ? std::vector<int>() : signature_numbers(entries_));
     if (options_.auto_plan) {
-      check_found_plan(estimates_, hardware_.memory, local_);
+      check_found_plan(estimates_, hardware_.memory, local_, assumed_sizes(*facts_, entries_));
     } else if (!options_.memory.empty()) {
-      check_given_plan(estimates_, hardware_.memory, local_,
+      check_given_plan(estimates_, hardware_.memory, local_, assumed_sizes(*facts_, entries_),
                        [&] { return planner_.flags_that_fit(*facts_); });
     }
   }
@@ -341,9 +358,9 @@ class ShardPipeline {
     const auto number = static_cast<int>(summary_.signatures.size());
     summary_.signatures.push_back(key);
     if (options_.dry_run || !step_.is_plain()) {
-      summarize_collectives(key, estimates_[number], target_.mesh, summary_);
+      summarize_collectives(key, estimates_[number], local_, summary_);
     } else {
-      summarize_collectives(key, collectives_[entry], target_.mesh, summary_);
+      summarize_collectives(key, collectives_[entry], local_, summary_);
     }
     if (!has_estimates()) return;
     Function& global = *program_.entries[entry].function;
@@ -355,15 +372,18 @@ class ShardPipeline {
   }
 
   void summarize() {
+    if (options_.auto_plan) summary_.goal = options_.goal;
     summarize_program(local_, target_, summary_);
+    summarize_unsplit_work(*layouts_, *sharded_, summary_);
     for (size_t e = 0; e < entries_.size(); ++e) {
       if (!entries_[e].is_signature) continue;
       summarize_signature(static_cast<int>(e));
       for (const EntryPoint::Input& input : entries_[e].inputs) {
         if (input.key.empty() || input.feed.shape.dims) continue;
-        summary_.notes.push_back(fmt::format(
-            "the input '{}' is not split, as its rank is unknown: pin it with --input-shape",
-            input.key));
+        summary_.notes.push_back(
+            fmt::format("the input '{}' has an unknown rank, so it is split only from the first "
+                        "tensor whose batch is known: --input-shape pins it",
+                        input.key));
       }
     }
     summarize_comparison(planner_.compared(), hardware_, summary_);
@@ -393,6 +413,7 @@ class ShardPipeline {
   UserLayouts user_layouts_;
   PassManager passes_;
   Model model_;
+  std::optional<WeightImport> weights_;
   std::vector<EntryPoint> entries_;
   GradientLibrary gradients_;
   UnlistedOps unlisted_ops_;

@@ -143,6 +143,34 @@ std::vector<double> TensorView::reals() const {
   return filled(std::move(values), shape());
 }
 
+std::optional<std::string> TensorView::sole_element() const {
+  const auto size = static_cast<size_t>(byte_size(type()));
+  if (size == 0) return std::nullopt;
+  WireWriter scalar = header(type(), {});
+  size_t numbers = 0;
+  for (WireReader in(bytes_); in.next();) {
+    if (in.field() < kContent) continue;
+    if (in.field() == kContent) {
+      const std::string_view all = in.bytes();
+      if (all.size() < size || !all.starts_with(all.substr(size))) return std::nullopt;
+      scalar.bytes(kContent, all.substr(0, size));
+    } else if (in.field() == kFloats || in.field() == kDoubles) {
+      const std::string_view run = in.is_delimited() ? in.bytes() : in.whole_field().substr(1);
+      numbers += run.size() / size;
+      scalar.bytes(in.field(), run);
+    } else if (in.field() == kHalves || in.field() == integer_field_of(type())) {
+      const uint32_t field = in.field();
+      in.each_integer([&](int64_t value) {
+        if (++numbers == 1) scalar.integer(field, value);
+      });
+    } else {
+      return std::nullopt;
+    }
+    if (numbers > 1) return std::nullopt;
+  }
+  return scalar.take();
+}
+
 std::vector<std::string_view> TensorView::strings() const {
   std::vector<std::string_view> values = repeated_bytes(bytes_, kStrings);
   // As content, strings are all their lengths and then all their bytes.

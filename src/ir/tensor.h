@@ -23,6 +23,8 @@ class TensorView {
   std::vector<int64_t> integers() const;  // Integer and bool tensors.
   std::vector<double> reals() const;      // float32 and float64 tensors.
   std::vector<std::string_view> strings() const;
+  // A scalar's TensorProto, if this is a tensor of numbers that are all stored as equal.
+  std::optional<std::string> sole_element() const;
 
  private:
   std::string_view bytes_;

@@ -5,15 +5,6 @@
 
 namespace graphshard {
 
-// Whether any of `nodes`, or any node in the regions within them, passes the test.
-template <typename Test>
-bool any_within(const std::vector<Node*>& nodes, const Test& test) {
-  const auto is_in = [&](Function* region) { return any_within(region->body().nodes(), test); };
-  return std::ranges::any_of(nodes, [&](const Node* node) {
-    return test(*node) || std::ranges::any_of(regions_of(*node), is_in);
-  });
-}
-
 // Whether a local node may fail; of a loop or a conditional, ask the nodes inside.
 bool may_fail(const Node& local);
 

@@ -57,6 +57,10 @@ int64_t bytes_on_device(const ShardedVariable& sharded, const Mesh& mesh, int de
                         variable.type);
 }
 
+int64_t bytes_on_device(const HostState& state, int device) {
+  return is_one_of(device, state.holders) ? state.bytes / std::ssize(state.holders) : 0;
+}
+
 std::vector<int64_t> variable_bytes_by_device(const LocalProgram& program, const Mesh& mesh) {
   // A model's layers are alike, so there are few kinds of variable to follow to each device.
   struct Kind {
@@ -79,6 +83,11 @@ std::vector<int64_t> variable_bytes_by_device(const LocalProgram& program, const
   for (const Kind& kind : kinds.answers()) {
     for (int device = 0; device < mesh.num_devices(); ++device)
       bytes[device] += kind.count * bytes_on_device(*kind.first, mesh, device);
+  }
+  for (const HostState& state : program.host_state) {
+    for (const int device : state.holders) {
+      if (device < mesh.num_devices()) bytes[device] += bytes_on_device(state, device);
+    }
   }
   return bytes;
 }

@@ -107,6 +107,8 @@ struct LocalProgram {
   std::vector<Entry> entries = {};
   std::vector<ShardedVariable> variables = {};
   std::vector<ReplicatedOp> replicated_ops = {};
+  // It takes none of a GPU's memory, and so is empty for those.
+  std::vector<HostState> host_state = {};
   // What the passes are to do. Until they have, `mesh` is `step.mesh_in_time` of the target's.
   StepPlan step = {};
   // What stages are balanced for.
@@ -135,6 +137,8 @@ std::vector<Function*> regions_in(const LocalProgram& program);
 // A variable of unknown size counts as empty.
 int64_t whole_bytes(const Variable& variable);
 int64_t bytes_on_device(const ShardedVariable& sharded, const Mesh& mesh, int device);
+int64_t bytes_on_device(const HostState& state, int device);
+// With the host's state.
 std::vector<int64_t> variable_bytes_by_device(const LocalProgram& program, const Mesh& mesh);
 
 }  // namespace graphshard

@@ -6,12 +6,15 @@
 #include "model/file_format.h"
 #include "model/model_paths.h"
 #include "model/sorted_table.h"
+#include "support/error.h"
 #include "support/files.h"
 #include "support/wire.h"
 
 namespace graphshard {
 namespace fs = std::filesystem;
 namespace {
+
+constexpr uint64_t kReadSize = 1 << 20;
 
 // A slice's key is a zero byte, its tensor's key with two bytes escaped, "\0\1", and its extents.
 std::string key_of_sliced_tensor(std::string_view key) {
@@ -39,7 +42,6 @@ std::string take_string_lengths(const fs::path& file, DataRange& range) {
 }
 
 bool matches_checksum(const fs::path& file, DataType type, DataRange range) {
-  constexpr uint64_t kReadSize = 1 << 20;
   Checksum checksum;
   try {
     if (type == DataType::kString) checksum.add(take_string_lengths(file, range));
@@ -137,6 +139,17 @@ const CheckpointTensor* CheckpointIndex::find(const std::string& key) const {
 
 fs::path CheckpointIndex::data_file(int64_t shard) const {
   return fmt::format("{}.data-{:05}-of-{:05}", prefix_.string(), shard, num_shards_);
+}
+
+void CheckpointIndex::stream(const DataRange& range,
+                             const std::function<void(std::string_view)>& take) const {
+  const fs::path file = data_file(range.shard);
+  for (uint64_t done = 0; done < range.size; done += kReadSize) {
+    const uint64_t size = std::min(kReadSize, range.size - done);
+    const std::string bytes = read_part(file, range.offset + done, size);
+    if (bytes.size() != size) fail("the checkpoint's file {} is cut short", file.string());
+    take(bytes);
+  }
 }
 
 bool CheckpointIndex::describes_data_file(int64_t shard) const {

@@ -4,6 +4,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -53,6 +54,8 @@ class CheckpointIndex {
   const CheckpointTensor* find(const std::string& key) const;
 
   std::filesystem::path data_file(int64_t shard) const;
+  // Hands over its bytes in pieces.
+  void stream(const DataRange& range, const std::function<void(std::string_view)>& take) const;
   // Whether every byte of that file belongs to a tensor, and matches its checksum. It reads them.
   bool describes_data_file(int64_t shard) const;
 

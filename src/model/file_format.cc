@@ -9,6 +9,7 @@ namespace graphshard {
 namespace {
 
 constexpr std::string_view kGitLfsStart = "version https://git-lfs";
+constexpr std::string_view kSafetensors = "a safetensors file";
 
 bool is_checkpoint_index(std::string_view bytes) {
   return bytes.ends_with("\x57\xfb\x80\x8b\x24\x75\x47\xdb");
@@ -25,7 +26,7 @@ std::string_view format_of_weights(std::string_view start, std::string_view exte
                                  : "a zip archive, as PyTorch and Keras write";
   }
   // The length of a JSON header, in 8 bytes, and then that header.
-  if (start.size() > 8 && start[7] == '\0' && start[8] == '{') return "a safetensors file";
+  if (start.size() > 8 && start[7] == '\0' && start[8] == '{') return kSafetensors;
   if (start.size() > 1 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5)
     return "a pickle, as PyTorch writes";
   return {};
@@ -89,6 +90,9 @@ void require_checkpoint_format(const std::filesystem::path& file) {
   const std::string_view format = format_of_weights(start, file.extension().string());
   if (format.empty())
     fail("{} is cut short, damaged, or no part of a TensorFlow checkpoint", file.string());
+  if (format == kSafetensors)
+    fail("{} is {}, which only `shard` takes, under a name that ends in .safetensors",
+         file.string(), format);
   fail(
       "{} is {}, not a TensorFlow checkpoint; load it into the model, and save that with "
       "tf.saved_model.save",

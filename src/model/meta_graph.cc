@@ -199,6 +199,13 @@ void read_meta_graph(std::string_view meta_graph_def, Model& model) {
     if (in.field() == kObjectGraph) model.object_graph = item;
   }
   sort_by_key(model.collections);
+  if (const Collection* apart = model.find_collection(kSaverCollection);
+      apart != nullptr && apart->items().size() == 1) {
+    model.saver = decode_saver(apart->items()[0]);
+    model.initializes_itself = true;
+    std::erase_if(model.collections,
+                  [](const Collection& each) { return each.key == kSaverCollection; });
+  }
   sort_by_key(model.signatures);
   read_graph_def(bytes_field(meta_graph_def, kGraph), *model.module);
 }
@@ -215,7 +222,13 @@ void write_meta_graph(const Model& model, const std::vector<std::string>& tags, 
   for (const std::string& tag : tags) meta_info.bytes(kTags, tag);
   out.bytes(kMetaInfo, meta_info.view());
   out.nested(kGraph, [&] { write_graph_def(*model.module, out); });
-  if (model.saver) out.bytes(kSaver, encode_saver(*model.saver));
+  if (model.saver && model.initializes_itself && model.checkpoint.empty()) {
+    constexpr uint32_t kBytesList = 2;
+    const std::string list = WireWriter().bytes(1, encode_saver(*model.saver)).take();
+    out.entry(kCollections, kSaverCollection, WireWriter().bytes(kBytesList, list).view());
+  } else if (model.saver) {
+    out.bytes(kSaver, encode_saver(*model.saver));
+  }
   for (const Collection& collection : model.collections) {
     out.entry(kCollections, collection.key, collection.definition);
   }

@@ -94,6 +94,10 @@ struct Model {
   // named the file or the prefix itself.
   std::filesystem::path given_folder;
   std::filesystem::path given_checkpoint_folder;
+  bool is_checkpoint_temporary = false;  // The output may take its files.
+  // The init op gives the variables their values if no checkpoint has. A loader would try to
+  // restore, so without a checkpoint the saver is stored in `kSaverCollection`.
+  bool initializes_itself = false;
 
   const Signature* find_signature(std::string_view key) const;
   // In its sorted place. No other may have its key.
@@ -112,6 +116,7 @@ struct Model {
 
 inline constexpr std::string_view kInitSignature = "__saved_model_init_op";
 inline constexpr std::string_view kTrainSignature = "__saved_model_train_op";
+inline constexpr std::string_view kSaverCollection = "graphshard_saver";
 inline constexpr std::string_view kTrainOpCollection = "saved_model_train_op";
 
 }  // namespace graphshard

@@ -115,6 +115,16 @@ fs::path find_model_file(const fs::path& path) {
     if (file && (!newest || *version > newest->first)) newest.emplace(*version, *file);
   }
   if (newest) return newest->second;
+  // As the `save_pretrained` of transformers writes it.
+  if (fs::is_directory(fs::symlink_status(path / "saved_model")))
+    return find_model_file(path / "saved_model");
+  if (fs::exists(path / "config.json")) {
+    fail(
+        "{}: the folder holds a model's settings, but no graph. Save it with save_pretrained(..., "
+        "saved_model=True), "
+        "or give the model itself to graphshard.shard in Python",
+        path.string());
+  }
   fail("{}: the folder holds no saved_model.pb and no numbered versions", path.string());
 }
 

@@ -10,7 +10,7 @@ namespace graphshard {
 std::optional<std::filesystem::path> saved_model_file_in(const std::filesystem::path& folder);
 
 // The file that holds the graph: `path` itself, the one in that SavedModel folder, or the one in
-// its highest numbered version.
+// its highest numbered version. Such versions may lie in a folder `saved_model`.
 std::filesystem::path find_model_file(const std::filesystem::path& path);
 
 // A checkpoint's prefix, from that prefix, one of its files, or the folder that holds it. For

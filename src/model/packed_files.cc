@@ -171,7 +171,8 @@ void PackedFiles::write(const fs::path& folder, const CopyProgress& progress) co
     convert_v1_checkpoint(model_.checkpoint, folder / "variables/variables", watcher);
   for (const auto& [name, file] : files_) {
     // A save over the prefix replaces the data files, but writes into the index.
-    const bool wants_link = destination_.link && name.extension() != kIndexEnding;
+    const bool is_ours = model_.is_checkpoint_temporary && *name.begin() == "variables";
+    const bool wants_link = (destination_.link || is_ours) && name.extension() != kIndexEnding;
     std::error_code cannot_link;
     if (wants_link) fs::create_hard_link(file, folder / name, cannot_link);
     if (!wants_link || cannot_link) copy_to_new_file(file, folder / name, watcher);

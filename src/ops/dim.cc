@@ -1,7 +1,5 @@
 #include "ops/dim.h"
 
-#include <cmath>
-
 namespace graphshard {
 
 Dim sum_of(Dim a, Dim b) {
@@ -114,7 +112,10 @@ double Symbols::estimate(Dim dim) const {
       symbols_.empty() ? 0 : symbols_[0].tensor.node->attr(kTypicalSizeAttr).integer();
   const auto typical = static_cast<double>(given > 0 ? given : kTypicalSize);
   if (dim.is_unknown()) return typical;
-  return static_cast<double>(dim.scale) * std::pow(typical, symbols_in(dim).size());
+  auto size = static_cast<double>(dim.scale);
+  for (const uint32_t id : symbols_in(dim))
+    size *= symbols_[id].typical > 0 ? symbols_[id].typical : typical;
+  return size;
 }
 
 }  // namespace graphshard

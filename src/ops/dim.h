@@ -42,6 +42,8 @@ inline bool all_static(std::span<const Dim> sizes) {
 // On an entry's argument: what `Symbols::estimate` takes a size to be that is known only at run
 // time.
 inline constexpr std::string_view kTypicalSizeAttr = "_typical_size";
+// The same for each of the argument's open dimensions in turn. The last serves for any that follow.
+inline constexpr std::string_view kTypicalSizesAttr = "_typical_sizes";
 
 // The sizes that are known only at run time. Each is the size of some dimension of some tensor.
 class Symbols {
@@ -54,6 +56,8 @@ class Symbols {
     std::optional<Dim> equal_to = {};
     // If it came of broadcasting: the sizes that are either 1 or equal to it.
     Dims covers = {};
+    // What `estimate` takes it to be; 0 for a typical batch.
+    double typical = 0;
   };
 
   Symbols() { intern({}); }
@@ -84,7 +88,7 @@ class Symbols {
   // Grows with each call of `add` or `equate`.
   size_t changes() const { return changes_; }
 
-  // For comparing costs: a symbol counts as a typical batch.
+  // For comparing costs: a symbol counts as its typical value.
   double estimate(Dim dim) const;
   double estimate_elements(const Dims& sizes) const;
 

@@ -5,12 +5,6 @@
 
 namespace graphshard {
 
-// Types for which every device has a kernel that adds.
-inline bool is_summable(DataType type) {
-  return is_floating(type) || is_complex(type) || type == DataType::kInt32 ||
-         type == DataType::kInt64;
-}
-
 // For an op that takes a handle, and not the elements of what that holds.
 inline void scalar_about(OpContext& c) {
   c.container(0);

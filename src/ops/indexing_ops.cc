@@ -92,6 +92,7 @@ void dynamic_partition(OpContext& c) {
   for (int i = 0; i < c.num_results(); ++i) {
     c.result(i, joined({kAnyLength}, rest));
   }
+  c.use_handler("dynamic_partition");
 }
 
 void dynamic_stitch(OpContext& c) {
@@ -109,6 +110,7 @@ void dynamic_stitch(OpContext& c) {
   }
   for (const Axis& axis : rest) c.needs_at_least(axis, 1);
   c.result(0, joined({OpContext::whole(length)}, rest));
+  c.use_handler("dynamic_stitch");
 }
 
 // Each shard of the first dimension lists its own elements; the lists are joined in order.
@@ -140,10 +142,10 @@ OpFamily indexing_ops() {
            "ResourceScatterNdUpdate",
            scatter_nd_into, kTarget, Effect::kWritesVariables, Work::kUpdatesRows},
           {"DynamicPartition", dynamic_partition, "the dimensions after the partitioned ones",
-           kDataDependentSize},
+           kDataDependentSize, kSelectsRows},
           {"DynamicStitch ParallelDynamicStitch", dynamic_stitch,
            "the dimensions after the indexed ones"},
-          {"Where", where, "the first dimension", kDataDependentSize},
+          {"Where", where, "the first dimension", kDataDependentSize, kSelectsRows},
           {"UnravelIndex", "..., r -> r ...; whole r; nonempty ..."},
       }};
 }

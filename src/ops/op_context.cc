@@ -139,7 +139,7 @@ void OpContext::set_factors(int tensor, const Axes& axes) {
 void OpContext::bind_dimension(int operand, int dimension, Dim size, Axis axis) {
   if (size != axis.size) {
     if (size.is_static() && axis.size.is_static()) fail_on_shapes();
-    equated_ |= symbols_.equate(size, axis.size, node_.graph());
+    equate(size, axis.size);
     // Code that resizes a dimension works from its sizes, so it cannot leave them to the run.
     if (axis.factor != kWhole && factor(axis).resizes && !axis.size.is_unknown() &&
         symbols_.resolve(size) != symbols_.resolve(axis.size))
@@ -176,7 +176,7 @@ Dim OpContext::broadcast_size(Dim a, Dim b) {
   if (a.is_unknown() || b.is_unknown())
     return a.is_static() ? a : b.is_static() ? b : Dim::unknown();
   const auto is_never_one = [](Dim size) { return size.scale != 1; };
-  if (is_never_one(a) && is_never_one(b)) equated_ |= symbols_.equate(a, b, node_.graph());
+  if (is_never_one(a) && is_never_one(b)) equate(a, b);
   const auto covers = [&](Dim wide, Dim narrow) {
     const std::optional<uint32_t> id = symbols_.sole_symbol(wide);
     return id && is_one_of(narrow, symbols_.at(*id).covers);

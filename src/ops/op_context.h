@@ -90,7 +90,11 @@ class OpContext {
   void keep_whole(const Axes& axes);
   void needs_code(Axis axis) { factor(axis).needs_code = true; }
   void needs_at_least(Axis axis, int64_t size) { factor(axis).least = size; }
+  void has_equal_parts(Axis axis, int count) { factor(axis).parts = count; }
   void pad_even_if_empty(Axis axis) { factor(axis).pads_if_empty = true; }
+
+  // From here on the two sizes are one. The output checks that they are.
+  void equate(Dim a, Dim b) { equated_ |= symbols_.equate(a, b, node_.graph()); }
 
   // Binding tensors. Sizes along one factor must agree, or it is an error.
   Axes operand(int operand);

@@ -22,6 +22,18 @@ int Rule::dimension_of(int tensor, int factor) const {
   return found == tensors[tensor].end() ? -1 : static_cast<int>(found - tensors[tensor].begin());
 }
 
+// An op that needs no code along a factor does not care in which order its elements come.
+bool Rule::may_interleave(int factor, int parts) const {
+  const Factor& own = factors[factor];
+  if (own.parts > 1) return own.parts == parts;
+  const auto is_along = [&](const DimDetail& d) {
+    return factor_of(d.tensor, d.dimension) == factor;
+  };
+  const bool has_own_code = always_uses_handler && handler != "broadcast_gradient";
+  return !has_own_code && !own.needs_code && !own.resizes &&
+         std::ranges::none_of(details, is_along);
+}
+
 void Rule::forbid_split(int factor) {
   for (DimFactors& dims : tensors) std::ranges::replace(dims, factor, int8_t{kWhole});
   for (ShapeOperand& shape : shape_operands) {

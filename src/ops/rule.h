@@ -12,6 +12,12 @@ std::string_view reduction_name(Reduction reduction);
 // `kNone` for any other word.
 Reduction reduction_named(std::string_view word);
 
+// Types for which every device has a kernel that adds.
+inline bool is_summable(DataType type) {
+  return is_floating(type) || is_complex(type) || type == DataType::kInt32 ||
+         type == DataType::kInt64;
+}
+
 struct Factor {
   Dim size;
   // How the results that lack this factor combine across its shards.
@@ -25,6 +31,9 @@ struct Factor {
   // Shards are padded even if the whole dimension is empty: the kernel would crash, or leave its
   // result unset. Other kernels get the empty dimension, and do with it what they did before.
   bool pads_if_empty = false;
+  // If more than 1, the op cuts a dimension of `size` into so many equal parts, or joins it of
+  // them.
+  int parts = 1;
 };
 
 inline constexpr int kWhole = -1;
@@ -87,6 +96,8 @@ struct Rule {
   int dimension_of(int tensor, int factor) const;
   bool holds_elements(int tensor) const { return is_one_of(tensor, handles); }
   DimDetail detail(int tensor, int dimension) const;
+  // Whether a shard may hold a piece of each of so many parts of the factor, rather than one run.
+  bool may_interleave(int factor, int parts) const;
   void forbid_split(int factor);
   void always_use(std::string_view name) {
     handler = name;

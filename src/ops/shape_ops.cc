@@ -78,11 +78,29 @@ void leave_open_size_to_the_run(OpContext& c, const Dims& given, Axes& result) {
   open = c.resized(open, Dim::unknown());
 }
 
+// Attention adds a mask, whose batch may be 1 or the queries', and reshapes the heads' results by
+// the queries' batch. To keep its rows apart, the broadcast batch is taken to be that one.
+Dims with_batch_of_shape(OpContext& c) {
+  constexpr size_t kLeastRank = 3;
+  Dims from = c.dims(0);
+  const Dims given = c.elements(1);
+  if (from.size() < kLeastRank || given.empty()) return from;
+  Symbols& symbols = c.symbols();
+  const std::optional<uint32_t> batch = symbols.sole_symbol(from[0]);
+  const auto is_given = [&](Dim covered) { return symbols.resolve(covered) == given[0]; };
+  if (!batch || std::ranges::none_of(symbols.at(*batch).covers, is_given) ||
+      !leads_to_heavy_work(c.node()))
+    return from;
+  c.equate(from[0], given[0]);
+  for (Dim& size : from) size = symbols.resolve(size);
+  return from;
+}
+
 // Two dimensions, one on each side, share a factor if each begins a run of the same elements.
 void reshape(OpContext& c) {
   Symbols& symbols = c.symbols();
   if (!c.facts(0).has_rank) return c.result(0, OpContext::whole(reshaped_sizes(c, Dim::unknown())));
-  const Dims& from = c.dims(0);
+  const Dims from = with_batch_of_shape(c);
   const Dims to = reshaped_sizes(c, symbols.product_of(from));
   Axes operand = OpContext::whole(from);
   Axes result = OpContext::whole(to);
@@ -203,6 +221,21 @@ void range(OpContext& c) {
   c.result(0, {OpContext::whole(length)});
 }
 
+// The first operand's elements, in the layout of the second.
+void relayout_like(OpContext& c) {
+  c.always_use_handler("relayout_like");
+  if (!c.facts(0).has_rank) return;
+  Axes axes = OpContext::whole(c.dims(0));
+  if (c.facts(1).has_rank && !c.facts(1).is_handle() && c.rank(1) == c.rank(0)) {
+    const Axes model = c.operand(1);
+    for (size_t d = 0; d < axes.size(); ++d) {
+      if (axes[d].size.is(1)) continue;
+      axes[d] = axes[d].size == model[d].size ? model[d] : c.resized(model[d], axes[d].size);
+    }
+  }
+  c.result(0, axes);
+}
+
 void one_hot(OpContext& c) {
   Axes axes = c.operand(0);
   const Axis depth = c.free(c.scalar(1));
@@ -237,6 +270,8 @@ OpFamily shape_ops() {
           {"Pack", pack, "all but the new dimension", Fails::kIfSizesAreWrong},
           {"Unpack", unpack, "all but the unpacked dimension", Fails::kIfSizesAreWrong},
           {"OneHot", one_hot, "all dimensions"},
+          {"RelayoutLike", relayout_like, "as its second operand is", kAliasesOperand,
+           Fails::kNever, Work::kNone},
           {"Const", constant, "", Fails::kNever, Work::kNone},
           {"Range", range, ""},
       }};

@@ -81,6 +81,31 @@ void strided_slice_update(OpContext& c) {
   c.use_handler("strided_slice");
 }
 
+// XLA moves a window that does not fit. So one as long as its dimension begins at 0, on a shard
+// too.
+Axes window_in(OpContext& c, const Axes& source, const Dims& sizes) {
+  if (sizes.size() != source.size()) throw NoRule{"its window has another rank"};
+  Axes window = source;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] == source[d].size) continue;
+    c.keep_whole(source[d]);
+    window[d] = OpContext::whole(sizes[d].scale < 0 ? Dim::unknown() : sizes[d]);
+  }
+  return window;
+}
+
+void dynamic_slice(OpContext& c) {
+  const Axes window = window_in(c, c.operand(0), c.elements(2));
+  c.shape_operand(2, window);
+  c.result(0, window);
+}
+
+void dynamic_update_slice(OpContext& c) {
+  const Axes target = c.operand(0);
+  c.bind(1, window_in(c, target, c.dims(1)));
+  c.result(0, target);
+}
+
 void pad(OpContext& c) {
   Axes axes = c.operand(0);
   const Facts& paddings = c.facts(1);
@@ -113,14 +138,17 @@ void concat(OpContext& c) {
   const int along = c.axis(c.integer(first == 1 ? 0 : count), c.rank(first));
   Dims sizes = c.dims(first);
   bool all_static = true;
+  bool all_equal = true;
   sizes[along] = 0;
   for (int i = first; i < first + count; ++i) {
     c.require_rank(i, c.rank(first), c.rank(first));
     sizes[along] = sum_of(sizes[along], c.dims(i)[along]);
     all_static &= c.dims(i)[along].is_static();
+    all_equal &= c.dims(i)[along] == c.dims(first)[along];
   }
   const Axes axes = c.free(sizes);
   if (!all_static) c.keep_whole(axes[along]);
+  if (all_equal) c.has_equal_parts(axes[along], count);
   for (int i = first; i < first + count; ++i) {
     Axes piece = axes;
     piece[along] = c.resized(axes[along], c.dims(i)[along]);
@@ -144,6 +172,8 @@ void split_tensor(OpContext& c) {
   }
   // Only the kernel refuses pieces that do not add up.
   if (!rest.is(0) && std::ranges::count(lengths, Dim(-1)) != 1) c.keep_whole(axes[along]);
+  if (rest.is(0) && std::ranges::count(lengths, lengths[0]) == c.num_results())
+    c.has_equal_parts(axes[along], c.num_results());
   for (int i = 0; i < c.num_results(); ++i) {
     Axes piece = axes;
     piece[along] = moved(c, axes[along], lengths[i].is(-1) ? rest : lengths[i]);
@@ -195,6 +225,8 @@ OpFamily slicing_ops() {
               {"TensorStridedSliceUpdate", strided_slice_update, kUnchanged},
               {"ResourceStridedSliceAssign", strided_slice_update, kUnchanged,
                Effect::kWritesVariables, Work::kUpdatesRows},
+              {"XlaDynamicSlice", dynamic_slice, kUnchanged, Work::kGathers},
+              {"XlaDynamicUpdateSlice", dynamic_update_slice, kUnchanged, kInPlace},
               {"MirrorPad PadV2", pad, kFetches},
               {"Pad", pad, kFetches, Fails::kIfSizesAreWrong},
               {"MirrorPadGrad", pad, kUnchanged},

@@ -38,6 +38,11 @@ enum Trait : uint32_t {
   kReadsTable = 1 << 15,
   // It gives a table or an iterator its contents.
   kInitializes = 1 << 16,
+
+  // Each result has as many rows as its last operand's elements pick for it.
+  kSelectsRows = 1 << 17,
+  // It runs a program that is no graph, and may be the whole model.
+  kHoldsModel = 1 << 18,
 };
 
 // What a stateful op does beside computing its results. A stateful op that says nothing keeps its

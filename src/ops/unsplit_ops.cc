@@ -222,6 +222,7 @@ std::vector<OpRow> opaque_ops() {
       {"TensorListConcat TensorListConcatLists TensorListConcatV2 TensorListPushBackBatch "
        "TensorListSplit",
        "", kTensorList},
+      {"TRTEngineOp XlaCallModule", "", kHoldsModel},
       {"XlaSetDynamicDimensionSize", "", kDataDependentSize},
   };
 }

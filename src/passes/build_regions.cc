@@ -10,6 +10,7 @@
 #include "passes/reference_variables.h"
 #include "passes/rewriting.h"
 #include "passes/tidy.h"
+#include "passes/unfuse.h"
 
 namespace graphshard {
 namespace {
@@ -71,6 +72,7 @@ class RegionBuilder {
     const size_t made_before = body.id_limit();
     convert_reference_variables(body);
     is_entry ? functionalize_entry(function) : functionalize(body);
+    unfuse_ops(body);
     if (body.id_limit() != made_before) note_copies(body.nodes());
   }
 
@@ -94,6 +96,7 @@ class RegionBuilder {
         add(std::exchange(undecided, {}));
       }
       Node& node = *pending[i];
+      if (is_batcher(node)) become_plain_call(node);
       const std::string_view op = functional_op(node);
       const bool nests = !op.empty();
       if (nests && depth == kDeepestNesting) {

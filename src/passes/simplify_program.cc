@@ -90,6 +90,7 @@ class Simplifier {
       remove_dead_values(*entry.function, [&](const Function& f) { return order_.effects(f); });
     }
     for (const Entry& entry : program_.entries) check_uses(*entry.function);
+    spread_opacity();
     for (const Entry& entry : program_.entries) order_.link(*entry.function, program_.variables);
   }
 
@@ -180,12 +181,26 @@ class Simplifier {
       for (const Use use : node->uses()) {
         if (!uses_variables(declared_effect(*use.user)) || use.user->has_attr(kOnceAttr))
           program_.variables[variable].is_opaque = true;
+        const int first = use.is_control() ? -1 : variable_number(*use.user->input(0).node);
+        if (first >= 0 && first != variable) updated_together_.emplace_back(first, variable);
+      }
+    }
+  }
+
+  // One kernel updates a weight and its slots, so they lie on the first device all or none.
+  void spread_opacity() {
+    for (bool has_spread = true; std::exchange(has_spread, false);) {
+      for (const auto& [weight, slot] : updated_together_) {
+        bool& first = program_.variables[weight].is_opaque;
+        bool& second = program_.variables[slot].is_opaque;
+        if (first != second) has_spread = first = second = true;
       }
     }
   }
 
   Program& program_;
   EffectOrder order_;
+  std::vector<std::pair<int, int>> updated_together_;
   absl::flat_hash_map<std::string, size_t> numbers_;
   absl::flat_hash_map<const Operation*, size_t> numbers_of_handles_;
 };

@@ -43,7 +43,8 @@ struct Unlisted {
 
 constexpr std::array kRewritten = {
     Unlisted{"Control flow and calls: what is inside them is split",
-             "Case ControlTrigger Enter Exit IdentityN If LoopCond Merge NextIteration NoOp "
+             "BatchFunction Case ControlTrigger Enter Exit IdentityN If LoopCond Merge "
+             "NextIteration NoOp "
              "PartitionedCall RefSwitch StatefulPartitionedCall StatelessCase StatelessIf "
              "StatelessWhile Switch While"},
     Unlisted{"Reference variables: they become resource variables, which are split",
@@ -51,7 +52,11 @@ constexpr std::array kRewritten = {
              "Variable VariableV2"},
     Unlisted{"TPU ops: `lower` replaces them", "ConfigureDistributedTPU TPU* _TPUCompileMlir"},
     Unlisted{"A function's arguments and results", "_Arg _Retval"},
-    Unlisted{"They state a layout, which `shard` takes", "CopyToMesh* Relayout* XlaSharding"},
+    Unlisted{"They state a layout, which `shard` takes",
+             "CopyToMesh* Relayout RelayoutGrad XlaSharding"},
+    Unlisted{"They become the ops that they were fused from",
+             "_FusedBatchNormEx _FusedConv2D _FusedConv3D "
+             "_FusedDepthwiseConv2dNative _FusedMatMul"},
     Unlisted{"They exist only inside DTensor or TensorFlow's MLIR",
              "DTensor* IfRegion WhileRegion"},
 };
@@ -71,8 +76,8 @@ constexpr std::array kCommonReplicatedOps = {
     Unlisted{"They have a side effect, which must happen once",
              "Assert FlushSummaryWriter MatchingFiles MergeV2Checkpoints PrintV2 SummaryWriter "
              "WriteSummary"},
-    Unlisted{"They use a table, queue, batcher or input pipeline, which lives on one device",
-             "*Dataset* BatchFunction FIFOQueueV2 HashTableV2 InitializeTableFromTextFileV2 "
+    Unlisted{"They use a table, queue or input pipeline, which lives on one device",
+             "*Dataset* FIFOQueueV2 HashTableV2 InitializeTableFromTextFileV2 "
              "Iterator* LookupTable* MakeIterator OneShotIterator Queue*"},
 };
 

@@ -164,6 +164,9 @@ std::string estimates_text(const ShardSummary& summary) {
         seconds_text(e.seconds), seconds_text(e.compute_seconds), seconds_text(e.exchange_seconds),
         e.stages.empty() ? "" : fmt::format(", {} idle", seconds_text(e.idle_seconds)),
         size_text(e.peak_bytes));
+    if (summary.goal == "throughput")
+      text += text_line("    With many calls at once, one ends every {}",
+                        seconds_text(e.seconds_between_calls));
   }
   return text + compared_text(summary);
 }

@@ -19,6 +19,29 @@ std::vector<int64_t> units_of(const Layout& layout) {
   return units;
 }
 
+std::vector<int64_t> parts_of(const Layout& layout) {
+  std::vector<int64_t> parts;
+  for (const auto& [dimension, split] : layout.cuts()) {
+    if (split.parts == 1) continue;
+    parts.resize(dimension, 1);
+    parts.push_back(split.parts);
+  }
+  return parts;
+}
+
+// Those within the model's own loops.
+absl::flat_hash_set<const Function*> repeated_regions(const LocalProgram& program) {
+  absl::flat_hash_set<const Function*> repeated;
+  for (Function* region : regions_in(program)) {
+    for (const Node* node : region->body().nodes()) {
+      if (!has_regions(*node)) continue;
+      if (repeated.contains(region) || (node->is(kLoopOp) && !node->has_attr(kMicroBatchesAttr)))
+        std::ranges::copy(regions_of(*node), std::inserter(repeated, repeated.end()));
+    }
+  }
+  return repeated;
+}
+
 double share_of(double part, double whole) { return whole > 0 ? part / whole : 0; }
 
 std::vector<ShardSummary::Estimate::Recomputed> recomputed_by_op(const Estimate& estimate) {
@@ -79,28 +102,24 @@ void summarize_program(const LocalProgram& program, const Target& target, ShardS
     summary.variable_bytes += bytes;
     summary.variables.push_back({variable.name, variable.shape.to_string(), layout.to_string(mesh),
                                  bytes, units_of(layout), variable.is_opaque,
-                                 devices.axes.empty() ? -1 : devices.place});
+                                 devices.axes.empty() ? -1 : devices.place, parts_of(layout)});
   }
-  for (const ReplicatedOp& op : program.replicated_ops) {
-    summary.whole_ops.push_back({std::string(op.origin.node), std::string(op.op), op.reason,
-                                 capped_bytes(op.gathered_bytes)});
-  }
-  std::ranges::stable_sort(summary.whole_ops, std::greater(),
-                           &ShardSummary::WholeOp::gathered_bytes);
+  for (const HostState& state : program.host_state) summary.variable_bytes += state.bytes;
 }
 
 void summarize_collectives(const std::string& signature,
-                           const std::vector<EmittedCollective>& collectives, const Mesh& mesh,
-                           ShardSummary& summary) {
+                           const std::vector<EmittedCollective>& collectives,
+                           const LocalProgram& program, ShardSummary& summary) {
   Estimate emitted;
   emitted.stages.resize(1);
   for (const EmittedCollective& each : collectives)
-    emitted.collectives.push_back({each.op, each.axes, each.bytes, 1, 0, {}});
-  summarize_collectives(signature, emitted, mesh, summary);
+    emitted.collectives.push_back({each.op, each.axes, each.bytes, 1, 0, {}, 0, 1, each.region});
+  summarize_collectives(signature, emitted, program, summary);
 }
 
-void summarize_collectives(const std::string& signature, const Estimate& estimate, const Mesh& mesh,
-                           ShardSummary& summary) {
+void summarize_collectives(const std::string& signature, const Estimate& estimate,
+                           const LocalProgram& program, ShardSummary& summary) {
+  const Mesh& mesh = program.mesh;
   struct Total {
     double bytes = 0;
     double count = 0;
@@ -109,9 +128,10 @@ void summarize_collectives(const std::string& signature, const Estimate& estimat
     AxisList axes;
     std::vector<Total> by_stage;
   };
-  std::map<std::pair<std::string_view, uint32_t>, Group> groups;
+  const absl::flat_hash_set<const Function*> repeated = repeated_regions(program);
+  std::map<std::tuple<bool, std::string_view, uint32_t>, Group> groups;
   for (const Estimate::Collective& each : estimate.collectives) {
-    Group& group = groups[{each.op, each.axes.key()}];
+    Group& group = groups[{repeated.contains(each.region), each.op, each.axes.key()}];
     group.axes = each.axes;
     group.by_stage.resize(estimate.stages.size());
     for (int stage = 0; stage < std::ssize(group.by_stage); ++stage) {
@@ -124,9 +144,9 @@ void summarize_collectives(const std::string& signature, const Estimate& estimat
     const auto [bytes, count] = std::ranges::max(
         group.by_stage, {}, [](const Total& total) { return std::pair(total.bytes, total.count); });
     summary.exchanges.push_back(
-        {signature, std::string(collective_kind(key.first)),
+        {signature, std::string(collective_kind(std::get<1>(key))),
          mapped(group.axes.to_vector(), [&](int64_t axis) { return mesh.axes()[axis].name; }),
-         static_cast<int64_t>(count), capped_bytes(bytes)});
+         static_cast<int64_t>(count), capped_bytes(bytes), std::get<0>(key)});
   }
 }
 
@@ -159,7 +179,7 @@ void summarize_comparison(const std::vector<ComparedPlan>& plans, const Hardware
   const auto devices = static_cast<double>(summary.devices.size());
   double seconds_at_peak = 0;
   for (const ShardSummary::Estimate& each : summary.estimates) {
-    own.seconds += each.seconds;
+    own.seconds += summary.goal == "throughput" ? each.seconds_between_calls : each.seconds;
     own.peak_bytes = std::max(own.peak_bytes, each.peak_bytes);
     seconds_at_peak += each.share_of_peak * each.seconds * devices;
   }
@@ -192,7 +212,8 @@ void summarize_estimate(const std::string& signature, const Estimate& estimate,
                                .idle_seconds = estimate.idle_seconds,
                                .recomputed_seconds = estimate.recomputed_seconds,
                                .share_of_peak = share_of(seconds_at_peak, device_seconds),
-                               .recomputed = recomputed_by_op(estimate)});
+                               .recomputed = recomputed_by_op(estimate),
+                               .seconds_between_calls = estimate.seconds_between_calls});
   for (size_t s = 0; s < summary.stages.size(); ++s) {
     summary.estimates.back().stages.push_back(
         {estimate.stages[s].busy_seconds(), capped_bytes(estimate.stages[s].peak_bytes)});

@@ -11,16 +11,16 @@ namespace graphshard {
 // "all-reduce", for `_AllReduce`.
 std::string_view collective_kind(std::string_view op);
 
-// Fills in what the summary says of devices, variables, stages and replicated ops.
+// Fills in what the summary says of devices, variables and stages.
 void summarize_program(const LocalProgram& program, const Target& target, ShardSummary& summary);
 
 void summarize_collectives(const std::string& signature,
-                           const std::vector<EmittedCollective>& collectives, const Mesh& mesh,
-                           ShardSummary& summary);
+                           const std::vector<EmittedCollective>& collectives,
+                           const LocalProgram& program, ShardSummary& summary);
 
 // The same without a back end. It knows of micro-batches and stages.
-void summarize_collectives(const std::string& signature, const Estimate& estimate, const Mesh& mesh,
-                           ShardSummary& summary);
+void summarize_collectives(const std::string& signature, const Estimate& estimate,
+                           const LocalProgram& program, ShardSummary& summary);
 
 // `seconds_at_peak` is that of cost/model_work.h.
 void summarize_estimate(const std::string& signature, const Estimate& estimate,

@@ -6,22 +6,21 @@ namespace {
 Json variable_json(const ShardSummary::Variable& v) {
   Json json = {{"name", v.name}, {"shape", v.shape}, {"layout", v.layout}, {"bytes", v.bytes}};
   if (!v.units.empty()) json["units"] = v.units;
+  if (!v.parts.empty()) json["parts"] = v.parts;
   if (v.is_on_first_device_only) json["first_device_only"] = true;
   if (v.stage >= 0) json["stage"] = v.stage;
   return json;
 }
 
 Json collectives_json(const ShardSummary::Exchanges& e) {
-  return {{"signature", e.signature},
-          {"kind", e.kind},
-          {"axes", e.axes},
-          {"count", e.count},
-          {"bytes", e.bytes}};
+  return {{"signature", e.signature}, {"kind", e.kind},   {"axes", e.axes},
+          {"count", e.count},         {"bytes", e.bytes}, {"in_loop", e.in_loop}};
 }
 
 Json replicated_op_json(const ShardSummary::WholeOp& w) {
-  return {
-      {"node", w.node}, {"op", w.op}, {"reason", w.reason}, {"gathered_bytes", w.gathered_bytes}};
+  return {{"node", w.node},     {"op", w.op},
+          {"reason", w.reason}, {"gathered_bytes", w.gathered_bytes},
+          {"cause", w.cause},   {"remedy", w.remedy}};
 }
 
 Json recomputed_json(const ShardSummary::Estimate::Recomputed& r) {
@@ -41,6 +40,7 @@ Json compared_json(const ShardSummary::ComparedPlan& p) {
 Json estimate_json(const ShardSummary::Estimate& e) {
   return {{"signature", e.signature},
           {"seconds", e.seconds},
+          {"seconds_between_calls", e.seconds_between_calls},
           {"compute_seconds", e.compute_seconds},
           {"exchange_seconds", e.exchange_seconds},
           {"peak_bytes", e.peak_bytes},
@@ -94,6 +94,7 @@ std::string ShardSummary::to_json() const {
       {"variables", array_of(variables, variable_json)},
       {"exchanges", array_of(exchanges, collectives_json)},
       {"whole_ops", array_of(whole_ops, replicated_op_json)},
+      {"unsplit", unsplit},
       {"notes", notes},
       {"reports", reports},
       {"chosen", chosen},

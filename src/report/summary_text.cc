@@ -44,10 +44,13 @@ std::string collectives_text(const ShardSummary& summary) {
   std::string text;
   for (const std::string& signature : summary.signatures) {
     std::string lines;
+    bool in_loop = false;
     for (const ShardSummary::Exchanges& group : summary.exchanges) {
       if (group.signature != signature) continue;
-      lines += text_line("  {} {} over {}, {} from each device", group.count, group.kind,
-                         join(group.axes, "+"), bytes_text(group.bytes));
+      if (std::exchange(in_loop, group.in_loop) != group.in_loop)
+        lines += "  In each iteration of its loops, such as for each token:\n";
+      lines += text_line("{}{} {} over {}, {} from each device", in_loop ? "    " : "  ",
+                         group.count, group.kind, join(group.axes, "+"), bytes_text(group.bytes));
     }
     text += text_line("Collectives in '{}':{}", signature, lines.empty() ? " none" : "") + lines;
   }
@@ -74,6 +77,9 @@ std::string replicated_ops_text(const ShardSummary& summary) {
     const ShardSummary::WholeOp& op = summary.whole_ops[i];
     text += text_line("  {} ({}): {}; its split inputs come to {}", op.node, op.op, op.reason,
                       bytes_text(op.gathered_bytes));
+    const ShardSummary::WholeOp* before = i == 0 ? nullptr : &summary.whole_ops[i - 1];
+    if (before == nullptr || before->cause != op.cause || before->remedy != op.remedy)
+      text += text_line("    Cause: {}. Remedy: {}.", op.cause, op.remedy);
   }
   return text;
 }
@@ -82,8 +88,9 @@ std::string replicated_ops_text(const ShardSummary& summary) {
 
 std::string ShardSummary::to_text() const {
   std::string text =
-      text_line("{} for {} device{} ({})", output.empty() ? "Dry run: a plan" : "Wrote " + output,
-                devices.size(), devices.size() == 1 ? "" : "s", mesh);
+      text_line("{} for {} device{} ({}){}", output.empty() ? "Dry run: a plan" : "Wrote " + output,
+                devices.size(), devices.size() == 1 ? "" : "s", mesh,
+                unsplit.empty() ? "" : ", but " + unsplit);
   text += chosen_text(*this) + variables_text(*this) + step_text(*this) + collectives_text(*this) +
           replicated_ops_text(*this) + estimates_text(*this);
   for (const std::string& note : notes) text += text_line("Note: {}", note);

@@ -37,7 +37,13 @@ Split AssignmentChooser::split_of_factor(int tensor, const Layout::Cut& cut, Axi
   if (factor.resizes || symbols_.divide(factor.size, unit).is_unknown() ||
       std::ranges::any_of(rule_.details, may_be_one))
     unit = 1;
-  return Split{axes, unit}.normalized(factor.size, mesh_);
+  Split split{axes, unit};
+  if (!factor.resizes && axes[0] == cut.split.axes[0]) split.owner = cut.split.owner;
+  if (cut.split.parts > 1 && axes == cut.split.axes &&
+      rule_.may_interleave(number, cut.split.parts) &&
+      (*tensors_[tensor].sizes)[cut.dimension] == factor.size)
+    split.parts = cut.split.parts;
+  return split.normalized(factor.size, mesh_);
 }
 
 // Takes what it can of one tensor's layout; false if anything conflicts.
@@ -47,6 +53,9 @@ bool AssignmentChooser::merge(int tensor, Draft& draft) const {
     const int factor = rule_.factor_of(tensor, d);
     if (factor == kWhole) continue;
     Split& chosen = draft.splits[factor];
+    // Only the tensor that is joined of equal parts can tell that they are interleaved.
+    if (split.parts > 1 && chosen == split.plain() && rule_.factors[factor].parts > 1)
+      chosen = split_of_factor(tensor, {d, split}, split.axes);
     if (chosen.axes.starts_with(split.axes)) continue;
     if (!split.axes.starts_with(chosen.axes) || (draft.frozen_factors >> factor & 1U) != 0) {
       agrees = false;
@@ -132,11 +141,12 @@ Layout layout_under(const Assignment& assignment, const Rule& rule, int tensor, 
   const Rule::DimFactors& factors = rule.tensors[tensor];
   for (int d = 0; d < std::ssize(factors) && d < std::ssize(sizes); ++d) {
     if (factors[d] == kWhole || assignment[factors[d]].is_replicated()) continue;
-    const Split split = assignment[factors[d]];
-    const Dim unit = symbols.multiply(split.unit, rule.detail(tensor, d).minor);
-    const bool may_be_one =
-        rule.detail(tensor, d).may_broadcast && sizes[d] != rule.factors[factors[d]].size;
-    layout.set(d, Split{split.axes, may_be_one ? Dim(1) : unit}.normalized(sizes[d], mesh));
+    Split split = assignment[factors[d]];
+    const bool has_other_size = sizes[d] != rule.factors[factors[d]].size;
+    const bool may_be_one = rule.detail(tensor, d).may_broadcast && has_other_size;
+    split.unit = may_be_one ? Dim(1) : symbols.multiply(split.unit, rule.detail(tensor, d).minor);
+    if (has_other_size && rule.factors[factors[d]].parts > 1) split.parts = 1;
+    layout.set(d, split.normalized(sizes[d], mesh));
   }
   if (!is_reduced) return layout;
   for (int factor = 0; factor < std::ssize(assignment); ++factor) {
@@ -188,7 +198,8 @@ const Layout* LayoutPool::intern(const Layout& layout) {
   if (layout.is_replicated()) return replicated();
   layouts_.start_key(layout.partial_axes(), layout.reduction());
   for (const auto& [dimension, split] : layout.cuts())
-    layouts_.add_to_key(dimension, split.axes.key(), split.unit.scale, split.unit.product);
+    layouts_.add_to_key(dimension, split.axes.key(), split.unit.scale, split.unit.product,
+                        split.parts, split.owner);
   const Layout* known = layouts_.find();
   return known != nullptr ? known : &layouts_.remember(layout);
 }
@@ -196,7 +207,8 @@ const Layout* LayoutPool::intern(const Layout& layout) {
 const Assignment* LayoutPool::intern(const Assignment& assignment) {
   assignments_.start_key();
   for (const Split& split : assignment)
-    assignments_.add_to_key(split.axes.key(), split.unit.scale, split.unit.product);
+    assignments_.add_to_key(split.axes.key(), split.unit.scale, split.unit.product, split.parts,
+                            split.owner);
   const Assignment* known = assignments_.find();
   return known != nullptr ? known : &assignments_.remember(assignment);
 }

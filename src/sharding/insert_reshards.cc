@@ -1,6 +1,7 @@
 #include "sharding/insert_reshards.h"
 
 #include "ops/traits.h"
+#include "sharding/experts.h"
 #include "sharding/reshard_plan.h"
 
 namespace graphshard {
@@ -117,7 +118,11 @@ class ReshardInserter {
     const Rule& rule = facts_.rule(node);
     const bool is_fixed = rule.takes_any_layout || facts_.is_folded(node);
     OpSplit& split = is_fixed || facts_.runs_once(node) ? sharded_.split_op(node) : choose(node);
-    if (!is_fixed && split.assignment == nullptr) note_if_replicated(node);
+    if (rule.handler == "relayout_like") {
+      split.layouts = {split.layouts[2], nullptr, split.layouts[2]};
+    } else if (!is_fixed && split.assignment == nullptr && !is_routed(sharded_, node)) {
+      note_if_replicated(node);
+    }
     if (node.is(kFullToShardOp)) split.layouts[0] = pool_.intern(layouts_.of(node.input(0)));
     for (int i = 0; i < node.num_inputs(); ++i) {
       if (split.layouts[i] != nullptr) reshard(node.input(i), split.layouts[i]);
@@ -127,7 +132,7 @@ class ReshardInserter {
       const Layout*& layout = split.layouts[node.num_inputs() + r];
       // Each device can read any part of a checkpoint.
       if (rule.handler == "restore" && facts_.of(result).has_static_shape())
-        layout = pool_.intern(layouts_.of(result));
+        layout = pool_.intern(layouts_.of(result).plain());
       if (node.is(kShardToFullOp)) layout = tiling_after(node);
       sharded_.define(result, layout);
       if (node.has_attr(kMarkAttr) && layouts_.is_given(result))
@@ -164,6 +169,8 @@ class ReshardInserter {
     if (!layouts_.sequence_axes().empty()) join_sequences(node);
     const GivenLayouts::Op* given = layouts_.given_op(node);
     if (all_replicated && given == nullptr) return sharded_.split_op(node);
+    if (!rule.handler.empty() && split_as_route(sharded_, node, tensors_))
+      return sharded_.split_of(node);
     const Choices::Choice& cheapest =
         choices_.choose(rule, tensors_, node.num_inputs(), /*must_agree=*/false);
     if (given != nullptr &&
@@ -177,6 +184,7 @@ class ReshardInserter {
     }
     if (rule.handler == "random") draw_initial_value_by_rows(node);
     if (rule.linearity != Linearity::kNone) delay_sums(node);
+    take_sole_terms(sharded_, node);
     return sharded_.split_of(node);
   }
 
@@ -221,8 +229,8 @@ class ReshardInserter {
            std::ranges::count_if(node.inputs(), is_term) > 1;
   }
 
-  // A variable that is split by columns cannot be drawn so. Rather than draw all of it, each device
-  // draws some rows, and they trade parts.
+  // Short pieces of rows are not drawn one by one. Rather than draw all of a variable that is split
+  // so, each device draws some rows, and they trade parts.
   void draw_initial_value_by_rows(Node& draw) {
     constexpr double kLargestDrawnWhole = 1 << 20;
     const Facts& result = facts_.of(draw.output());
@@ -232,10 +240,8 @@ class ReshardInserter {
       return;
     const Rule& rule = facts_.rule(draw);
     Assignment rows(rule.factors.size());
-    for (const int8_t factor : rule.tensors[draw.num_inputs()]) {
-      if (factor != kWhole)
-        rows[factor] = {AxisList::of_mask(layouts_.of(draw.output()).split_axes())};
-    }
+    if (rule.dimension_of(draw.num_inputs(), 0) >= 0)
+      rows[0] = {AxisList::of_mask(layouts_.of(draw.output()).split_axes())};
     sharded_.split_op(draw, rows);
   }
 
@@ -283,14 +289,15 @@ class ReshardInserter {
     if (ends_update || is_manual(node) || bounds_manual_region(node) ||
         layouts_.given_op(node) != nullptr)
       return;
-    ReplicatedOp whole{node.origin(), node.op(), {}, 0};
+    ReplicatedOp whole{node.origin(), node.op(), {}, 0, &node};
     for (int i = 0; i < node.num_inputs(); ++i) {
       const Layout& has = *sharded_.layout_of(node.input(i));
       if (has.cuts().empty()) continue;
       whole.gathered_bytes += facts_.total_bytes(node.input(i));
-      if (whole.reason.empty())
-        whole.reason =
-            fmt::format("it cannot split dimension {} of input {}", has.cuts()[0].dimension, i);
+      if (!whole.reason.empty()) continue;
+      whole.operand = i;
+      whole.reason =
+          fmt::format("it cannot split dimension {} of input {}", has.cuts()[0].dimension, i);
     }
     if (whole.gathered_bytes <= 0) return;
     if (!facts_.rule(node).why_replicated.empty()) whole.reason = facts_.rule(node).why_replicated;

@@ -10,10 +10,13 @@ namespace graphshard {
 
 Split Split::normalized(Dim size, const Mesh& mesh) const {
   if (is_replicated()) return {};
+  if (is_owned() && !size.is_static()) return {.axes = axes, .owner = owner};
+  if (parts > 1 && size.is_static() && size.scale % (int64_t{parts} * mesh.num_shards(axes)) == 0)
+    return {.axes = axes, .parts = parts};
   if (unit.is(1) || unit.is_unknown() || unit.scale < 1) return {axes};
   const bool is_even = size.product == unit.product && size.scale % unit.scale == 0 &&
                        size.scale / unit.scale % mesh.num_shards(axes) == 0;
-  return is_even ? Split{axes} : *this;
+  return is_even ? Split{axes} : plain();
 }
 
 bool Split::may_be_shorter(Dim size, int64_t least, const Mesh& mesh) const {
@@ -77,6 +80,12 @@ void Layout::set_partial(uint32_t axes, Reduction reduction) {
 Layout Layout::without_partial() const {
   Layout layout;
   layout.cuts_ = cuts_;
+  return layout;
+}
+
+Layout Layout::plain() const {
+  Layout layout = *this;
+  for (Cut& cut : layout.cuts_) cut.split = cut.split.plain();
   return layout;
 }
 

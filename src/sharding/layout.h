@@ -12,8 +12,17 @@ struct Split {
   AxisList axes = {};
   // Elements that stay together: the rows of a batch that was reshaped into one dimension.
   Dim unit = 1;
+  // If more than 1, the cut is *interleaved*: the dimension has so many equal parts, such as the
+  // queries, keys and values of a fused kernel, and a shard has an equal piece of each.
+  int parts = 1;
+  // If not negative, the dimension is *owned*: along the first axis, all of it lies at this place,
+  // as an expert's tokens do. Only a size that the run gives can be.
+  int owner = -1;
 
   bool is_replicated() const { return axes.empty(); }
+  bool is_owned() const { return owner >= 0; }
+  // Neither interleaved nor owned.
+  Split plain() const { return {axes, unit}; }
   bool operator==(const Split&) const = default;
   // The same cut of a dimension of `size`, in its one canonical spelling.
   Split normalized(Dim size, const Mesh& mesh) const;
@@ -45,6 +54,8 @@ class Layout {
   Reduction reduction() const { return reduction_; }
   void set_partial(uint32_t axes, Reduction reduction);
   Layout without_partial() const;
+  // With each cut `plain`.
+  Layout plain() const;
 
   uint32_t split_axes() const;
   bool is_partial() const { return partial_axes_ != 0; }
@@ -62,7 +73,7 @@ class Layout {
   Reduction reduction_ = Reduction::kNone;
 };
 
-// The part of a tensor of known shape that one device holds.
+// The part of a tensor of known shape that one device holds, if no cut is interleaved.
 struct ShardBox {
   std::vector<int64_t> begin;
   std::vector<int64_t> size;

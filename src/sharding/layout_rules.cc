@@ -18,7 +18,7 @@ void LayoutRules::add(std::string_view text, const Mesh& mesh) {
   }
   Entry entry{std::string(text), NamePattern(trim(text.substr(0, equals))), {}};
   entry.layout = Layout::parse(text.substr(equals + 1), mesh, &entry.rank);
-  for (const std::string_view kind : {kInputsOnly, kVariablesOnly}) {
+  for (const std::string_view kind : {kInputsOnly, kVariablesOnly, kTablesOnly}) {
     if (entry.pattern.text().starts_with(kind))
       entry.after_kind.emplace(entry.pattern.text().substr(kind.size()));
   }
@@ -32,6 +32,8 @@ int LayoutRules::match(std::span<const std::string> names, std::string_view kind
     if (entry.names_tensors() != kind.empty()) continue;
     const bool names_kind =
         !kind.empty() && entry.after_kind && entry.pattern.text().starts_with(kind);
+    // A pattern for variables must not split a table by chance.
+    if (kind == kTablesOnly && !names_kind) continue;
     if (!entry.pattern.matches_any(names) && !(names_kind && entry.after_kind->matches_any(names)))
       continue;
     entry.was_matched = true;
@@ -59,7 +61,9 @@ void LayoutRules::check_all_matched(const std::vector<std::string_view>& names,
   for (const Entry& entry : entries_) {
     if (entry.was_matched || entry.names_tensors() != is_tensor) continue;
     fail("the layout pattern '{}' matches no {}{}", entry.pattern.text(),
-         is_tensor ? "tensor" : "input, variable or checkpoint key",
+         is_tensor                                       ? "tensor"
+         : entry.pattern.text().starts_with(kTablesOnly) ? "hash table"
+                                                         : "input, variable or checkpoint key",
          suggestion(entry.pattern.text(), names));
   }
 }

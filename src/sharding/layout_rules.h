@@ -11,6 +11,7 @@ class LayoutRules {
   // A pattern that begins so names nothing of the other kind.
   static constexpr std::string_view kInputsOnly = "input:";
   static constexpr std::string_view kVariablesOnly = "variable:";
+  static constexpr std::string_view kTablesOnly = "table:";
 
   struct Entry {
     std::string text;
@@ -18,7 +19,7 @@ class LayoutRules {
     Layout layout;
     int rank = 0;  // The least that a tensor needs for it.
     bool was_matched = false;
-    // What follows `kInputsOnly` or `kVariablesOnly`.
+    // What follows such a beginning.
     std::optional<NamePattern> after_kind = {};
 
     // It ends in ":N", and so names tensors rather than inputs and variables.
@@ -31,8 +32,11 @@ class LayoutRules {
 
   bool has_tensor_patterns() const { return std::ranges::any_of(entries_, &Entry::names_tensors); }
   // The number of the rule for something that goes by these names, or -1. Its `kind` is
-  // one of the two above, or empty for a tensor.
+  // one of those above, or empty for a tensor.
   int match(std::span<const std::string> names, std::string_view kind = {});
+  bool suits(int rule, const StaticShape& shape) const {
+    return !shape.dims || std::ssize(*shape.dims) >= entries_[rule].rank;
+  }
   // An error if it does not suit this shape.
   const Layout& layout_for(int rule, std::string_view name, const StaticShape& shape) const;
   std::string_view text_of(int rule) const { return entries_[rule].text; }

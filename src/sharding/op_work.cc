@@ -119,7 +119,15 @@ class WorkCounter {
 OpWork work_of(ProgramFacts& facts, Node& node, const Assignment& assignment, const Mesh& mesh) {
   const OpTraits& traits = traits_of(node);
   if (traits.work == Work::kNone) return {};
-  return WorkCounter(facts, node, assignment, mesh).count(traits);
+  const auto* owned = std::ranges::find_if(assignment, &Split::is_owned);
+  if (owned == assignment.end()) return WorkCounter(facts, node, assignment, mesh).count(traits);
+  // One place does all of it, and each place has its share of such ops.
+  Assignment at_owner = assignment;
+  at_owner[owned - assignment.begin()] = {owned->axes.after(1)};
+  OpWork work = WorkCounter(facts, node, at_owner, mesh).count(traits);
+  for (double* amount : {&work.bytes, &work.operations, &work.cpu_operations})
+    *amount /= mesh.num_shards(owned->axes.first(1));
+  return work;
 }
 
 OpWork streaming_work(const Node& node, double bytes, double elements) {

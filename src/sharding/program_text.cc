@@ -43,9 +43,22 @@ Layout parse_spelling(std::string_view text, const Mesh& mesh, ProgramFacts* fac
     layout.set_partial(Layout::parse(take_until(head, ")"), mesh).split_axes(), reduction);
   }
   while (!text.empty()) {
-    const auto d = static_cast<int>(parse_integer(take_until(text, " by ")).value_or(-1));
-    if (layout.at(d).is_replicated()) fail("only a dimension that is split has a unit");
-    layout.set(d, {layout.at(d).axes, read_unit(take_until(text, ";"), facts)});
+    std::string_view detail = take_until(text, ";");
+    const auto d = static_cast<int>(parse_integer(take_until(detail, " ")).value_or(-1));
+    Split split = layout.at(d);
+    if (split.is_replicated()) fail("only a dimension that is split has a unit, parts or an owner");
+    const std::string_view word = take_until(detail, " ");
+    const int64_t number = parse_integer(detail).value_or(-1);
+    if (word == "by") {
+      split.unit = read_unit(detail, facts);
+    } else if (word == "in" && number > 1 && number <= INT32_MAX) {
+      split.parts = static_cast<int>(number);
+    } else if (word == "at" && number >= 0 && number < mesh.axes()[split.axes[0]].size) {
+      split.owner = static_cast<int>(number);
+    } else {
+      fail("a dimension is split 'by' a unit, 'in' a number of parts, or 'at' a place of its axis");
+    }
+    layout.set(d, split);
   }
   return layout;
 }
@@ -78,6 +91,8 @@ std::string spell_layout(const Layout& layout, const Mesh& mesh, const Symbols& 
   for (const auto& [d, split] : layout.cuts()) {
     if (!split.unit.is(1)) text += fmt::format("; {} by {}", d, split.unit.scale);
     for (const uint32_t id : symbols.symbols_in(split.unit)) text += fmt::format("*s{}", id);
+    if (split.parts > 1) text += fmt::format("; {} in {}", d, split.parts);
+    if (split.is_owned()) text += fmt::format("; {} at {}", d, split.owner);
   }
   return text;
 }
@@ -90,6 +105,8 @@ Layout read_layout(const Node& node, std::string_view text, const Dims& sizes, c
     for (const auto& [d, split] : layout.cuts()) {
       if (sizes[d].is_static() && split.unit.is_static() && sizes[d].scale % split.unit.scale != 0)
         fail("the unit does not divide the size {}", sizes[d].scale);
+      if (split != split.plain() && split != split.normalized(sizes[d], mesh))
+        fail("dimension {} has a size that does not suit its parts or its owner", d);
     }
     return layout;
   } catch (const Error& error) {

@@ -33,9 +33,16 @@ class Propagation {
     if (given.batch_axis >= 0) split_batches_again(given);
     for (const auto& [variable, layout, source] : given.variables) give(variable, layout, source);
     settle();
+    if (selects_rows_) split_batches_of_routes();
     split_dense_gradients();
     if (!given.update.axes.empty()) shard_update(given.update);
     if (!given.sequence_axes.empty()) layouts_.split_sequences(given.sequence_axes);
+  }
+
+  // Cuts that are not plain take no part in propagation, so they come when all has settled.
+  void refine() {
+    if (!joins_.empty()) layouts_.interleave_parts(joins_);
+    if (selects_rows_ && mesh_.time_axis().empty()) layouts_.give_rows_to_experts();
   }
 
  private:
@@ -127,13 +134,17 @@ class Propagation {
   void add_node(Node& node) {
     const Rule& rule = facts_.rule(node);
     if (rule.takes_any_layout || (facts_.runs_once(node) && !node.has_attr(kOnceAttr))) return;
+    selects_rows_ |= !rule.handler.empty() && has_trait(node, kSelectsRows);
     if (rule.factors.empty() && rule.handles.empty() && rule.handler.empty()) return;
     Link link{&node, &rule, static_cast<uint32_t>(link_slots_.size()), node.num_inputs()};
     if (rule.handler == "unsorted_segments") segment_sums_.push_back(slot(node.output()));
     link.is_in_update = layouts_.is_in_update(node);
     for (int t = 0; t < std::ssize(rule.tensors); ++t)
       link_slots_.push_back(slot(tensor_of(node, t)));
-    for (const Factor& factor : rule.factors) link.reduces |= factor.reduction != Reduction::kNone;
+    for (const Factor& factor : rule.factors) {
+      link.reduces |= factor.reduction != Reduction::kNone;
+      if (factor.parts > 1) joins_.push_back(&node);
+    }
     // A container cannot be resharded for one op, so what any of its ops needs unsplit stays so.
     for (int t = 0; t < std::ssize(rule.tensors); ++t) {
       const uint32_t number = link_slots_[link.first_slot + t];
@@ -169,7 +180,7 @@ class Propagation {
     const uint32_t kept = is_sharding_update_ ? slots_[number].layout->split_axes() : 0;
     const uint32_t axes = layout.split_axes() & ~kept;
     if (axes != 0 || !is_sharding_update_) layouts_.causes_.push_back({number, axes, source});
-    slots_[number].layout = pool_.intern(layout);
+    slots_[number].layout = pool_.intern(layout.plain());
     slots_[number].is_given = true;
     wake(number);
   }
@@ -223,13 +234,29 @@ class Propagation {
     const bool was_queued = std::exchange(link.is_queued, true);
     for (int t = 0; t < std::ssize(tensors_); ++t) {
       const uint32_t number = slots_of(link)[t];
-      for (uint32_t gained = extend(number, offered[t]); gained != 0; gained &= gained - 1) {
+      const Layout* layout = t == 0 ? without_needless_cuts(link, offered[t]) : offered[t];
+      for (uint32_t gained = extend(number, layout); gained != 0; gained &= gained - 1) {
         const uint32_t axis = gained & -gained;
         layouts_.causes_.push_back(
             {number, axis, {}, giver_of(axis, link, *assignment), link.node});
       }
     }
     link.is_queued = was_queued;
+  }
+
+  // Shards of a tile, or of a slice of what is stored or fed, are best made of the whole operand.
+  const Layout* without_needless_cuts(const Link& link, const Layout* offered) {
+    const std::string_view handler = link.rule->handler;
+    const bool is_slice = handler == "slice" || handler == "strided_slice";
+    if (handler != "tile" && !(is_slice && (is_container(slots_of(link)[0]) ||
+                                            link.node->input(0).node->has_attr(kFedShapeAttr))))
+      return offered;
+    Layout layout = *offered;
+    for (const Layout::Cut& cut : offered->cuts()) {
+      if (link.rule->factors[link.rule->factor_of(0, cut.dimension)].resizes)
+        layout.set(cut.dimension, {});
+    }
+    return pool_.intern(layout);
   }
 
   // The first slot that asks for an axis of the assignment, given as a mask.
@@ -245,7 +272,7 @@ class Propagation {
   }
 
   void offer(uint32_t number, const Layout& layout, LayoutSource source, uint32_t neighbour = 0) {
-    if (const uint32_t gained = extend(number, pool_.intern(layout)); gained != 0)
+    if (const uint32_t gained = extend(number, pool_.intern(layout.plain())); gained != 0)
       layouts_.causes_.push_back({number, gained, source, neighbour});
   }
 
@@ -322,8 +349,25 @@ class Propagation {
     for (const auto& [tensor, layout, source] : given.tensors) {
       is_from_batch[facts_.number(tensor)] = layout.at(0).axes.mask() == 1U << given.batch_axis;
     }
-    for (const Entry& entry : facts_.program().entries)
+    for (const Entry& entry : facts_.program().entries) {
+      // An input of unknown rank cannot be split itself.
+      for (Node* arg : entry.function->args()) {
+        if (entry.is_signature && !facts_.of(arg->output()).has_rank)
+          is_from_batch[facts_.number(arg->output())] = true;
+      }
       split_batches_in(*entry.function, is_from_batch, AxisList::of({given.batch_axis}));
+    }
+  }
+
+  // No rule ties the rows that come back from experts to those that went.
+  void split_batches_of_routes() {
+    for (const auto& [batch, axes] : layouts_.batches_of_routes()) {
+      Layout by_rows;
+      by_rows.set(0, {axes});
+      if (slots_[slot(batch)].layout->is_replicated())
+        offer(slot(batch), by_rows, {LayoutSource::Kind::kBatch});
+    }
+    settle();
   }
 
   void split_batches_in(Function& region, std::vector<bool>& is_from_batch, AxisList axis) {
@@ -375,14 +419,18 @@ class Propagation {
   std::priority_queue<std::pair<double, uint32_t>> conflicts_;
   std::vector<LaidOutTensor> tensors_;
   std::vector<uint32_t> segment_sums_;
+  std::vector<Node*> joins_;
+  bool selects_rows_ = false;
   bool is_sharding_update_ = false;
 };
 
 Layouts::Layouts(ProgramFacts& facts, const Mesh& mesh, const GivenLayouts& given)
     : facts_(facts), mesh_(mesh), update_axes_(given.update.axes), parts_(given.update.parts) {
-  Propagation(*this).run(given);
+  Propagation propagation(*this);
+  propagation.run(given);
   const AxisList time = mesh.time_axis();
   if (!time.empty() && given.batch_axis != time[0]) cut_into_micro_batches(given);
+  propagation.refine();
   give_ops(given.ops);
 }
 

@@ -137,6 +137,13 @@ class Layouts {
   // In sequence_parallel.cc.
   void split_sequences(AxisList axes);
 
+  // In interleaving.cc. `joins` are the ops that cut or join equal parts.
+  void interleave_parts(std::span<Node* const> joins);
+  // In experts.cc. The first gives the tensors whose rows go to or come from experts, and their
+  // axis.
+  std::vector<std::pair<Value, AxisList>> batches_of_routes() const;
+  void give_rows_to_experts();
+
   // The containers' come first.
   struct Slot {
     static constexpr int kMostDimensions = 64;  // Later ones stay unsplit.

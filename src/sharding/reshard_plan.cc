@@ -30,7 +30,8 @@ class ReshardPlanner {
   }
 
   Split prefix(Split split, int d, int count) const {
-    return Split{split.axes.first(count), split.unit}.normalized(sizes_[d], mesh_);
+    split.axes = split.axes.first(count);
+    return split.normalized(sizes_[d], mesh_);
   }
 
   // How many leading axes of a dimension already cut it as the target does.
@@ -88,6 +89,7 @@ class ReshardPlanner {
     const bool same_bounds = std::ranges::all_of(now_.cuts(), [&](const Layout::Cut& cut) {
       const Split target = to_.at(cut.dimension);
       return cut.split.unit == target.unit &&
+             (cut.split == target || (!cut.split.is_owned() && !target.is_owned())) &&
              mesh_.num_shards(cut.split.axes) == mesh_.num_shards(target.axes);
     });
     return same_bounds && add({Kind::kPermute, to_.without_partial()});
@@ -150,7 +152,28 @@ class ReshardPlanner {
 
 ReshardPlan plan_reshard(const Dims& sizes, const Layout& from, const Layout& to,
                          const Mesh& mesh) {
-  return ReshardPlanner(sizes, from, to, mesh).run();
+  // An interleaved cut that does not stay as it is changes only into, or from, the plain one.
+  ReshardPlan plan;
+  Layout first = from;
+  for (const auto& [d, split] : from.cuts()) {
+    if (split.parts == 1 || split == to.at(d)) continue;
+    first.set(d, split.plain());
+    plan.push_back({Kind::kRebalance, first, split.axes, d});
+  }
+  const auto are_new_parts = [&](const Layout::Cut& cut) {
+    return cut.split.parts > 1 && cut.split != from.at(cut.dimension);
+  };
+  Layout last = to;
+  for (const Layout::Cut& cut : to.cuts()) {
+    if (are_new_parts(cut)) last.set(cut.dimension, cut.split.plain());
+  }
+  std::ranges::move(ReshardPlanner(sizes, first, last, mesh).run(), std::back_inserter(plan));
+  for (const Layout::Cut& cut : to.cuts()) {
+    if (!are_new_parts(cut)) continue;
+    last.set(cut.dimension, cut.split);
+    plan.push_back({Kind::kRebalance, last, cut.split.axes, cut.dimension});
+  }
+  return plan;
 }
 
 double reshard_traffic(const Dims& sizes, const Layout& from, const Layout& to, const Mesh& mesh) {

@@ -38,7 +38,7 @@ OpSplit& ShardedProgram::split_op(Node& node, Assignment assignment,
     } else if (facts.of(tensor).is_handle() && !rule.holds_elements(t)) {
       layout = held_by(tensor);
     } else if (t < node.num_inputs() && rule.takes_any_layout) {
-      layout = pool->intern(layout_of(tensor)->without_partial());
+      layout = pool->intern(layout_of(tensor)->without_partial().plain());
     } else if (is_split && !known.empty()) {
       layout = known[t];
     } else if (is_split) {

@@ -16,6 +16,9 @@ struct ReplicatedOp {
   std::string_view op;
   std::string reason;
   double gathered_bytes;
+  // In the global program, and its first operand that was split.
+  Node* node = nullptr;
+  int operand = 0;
 };
 
 // One of the layouts that a value is held in.

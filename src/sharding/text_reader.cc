@@ -2,6 +2,7 @@
 
 #include "ir/diagnostics.h"
 #include "ir/traversal.h"
+#include "sharding/experts.h"
 #include "sharding/program_text.h"
 #include "sharding/training_state.h"
 
@@ -204,8 +205,17 @@ void GlobalText::read_split(Node& node, Node* owner, ShardedProgram& sharded) {
       if (facts().of(tensor_of(node, t)).has_static_shape())
         needed[t] = sharded.pool->intern(layouts[t]->without_partial());
     }
-  } else if (inputs > 0 && layouts[0]->reduction() == Reduction::kAdd) {
-    sharded.keep_partial(node, layouts[0]->partial_axes());
+  } else if (facts().rule(node).handler == "relayout_like") {
+    needed = {needed[2], nullptr, needed[2]};
+  } else {
+    std::vector<LaidOutTensor> have;
+    for (int t = 0; t < std::ssize(layouts); ++t)
+      have.push_back({&facts().laid_out_sizes(tensor_of(node, t)), layouts[t], 0});
+    if (node.has_attr(kSplitAttr) || !split_as_route(sharded, node, have)) {
+      if (inputs > 0 && layouts[0]->reduction() == Reduction::kAdd)
+        sharded.keep_partial(node, layouts[0]->partial_axes());
+      take_sole_terms(sharded, node);
+    }
   }
 
   for (int t = 0; t < std::ssize(layouts); ++t) {

@@ -1,5 +1,7 @@
 #include "sharding/training_state.h"
 
+#include "ops/traits.h"
+
 namespace graphshard {
 namespace {
 
@@ -70,7 +72,7 @@ bool TrainingState::is_batch_work(Node& node) const {
 
 // Such as a batch's statistics: splitting them would only add a collective.
 bool TrainingState::is_needed_whole(Value value) const {
-  return flow(value).comes_from_batch && flow(value).feeds_batch;
+  return flow(value).comes_from_batch && flow(value).feeds_batch && facts_.of(value).rank() > 0;
 }
 
 bool TrainingState::is_update(Node& node) const {
@@ -159,7 +161,11 @@ void TrainingState::follow_backwards(Function& region) {
     if (!feeds) continue;
     const bool looks_up = looks_up_table(node);
     if (looks_up) note_use(node.input(0).node->input(0), VariableRole::kTable);
+    // A clipping norm scales a sparse gradient's rows, but the dense ones need not be whole for it.
+    const bool gives_scalar =
+        facts_.of(node.output()).rank() == 0 && has_trait(node, kReduces) && !is_batch_work(node);
     for (const Value input : node.inputs().subspan(looks_up ? 1 : 0)) {
+      if (gives_scalar && flow(input).comes_from_batch) continue;
       flow(input).feeds_batch = true;
       note_use(input, node.is("ResourceGather") ? VariableRole::kTable : VariableRole::kWeight);
     }
@@ -174,7 +180,7 @@ Layout TrainingState::sharded_layout(int variable) const {
     return layout;
   std::vector<int64_t> sizes = *shape.dims;
   for (int d = 0; d < std::ssize(sizes); ++d) {
-    if (!plain_.may_split_variable(variable, d)) sizes[d] = 0;
+    if (!plain_.may_split_variable(variable, d) || layout.at(d).parts > 1) sizes[d] = 0;
   }
   return split_further(sizes, layout, axes_, mesh_);
 }

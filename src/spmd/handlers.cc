@@ -9,7 +9,7 @@ Handler find_handler(std::string_view name) {
   static const auto kHandlers = [] {
     HandlerTable all = {{"restore", restore_checkpoint},
                         {"save", save_checkpoint},
-                        {"random", draw_by_rows},
+                        {"random", draw_shard},
                         {"window", slide_window}};
     for (const auto table :
          {compiled_handlers, indexing_handlers, normalization_handlers, batch_norm_handlers,

@@ -14,7 +14,8 @@ Handler find_handler(std::string_view name);
 // A file of `handlers/` has one handler, or a table of them.
 void restore_checkpoint(OpPartitioner& n);
 void save_checkpoint(OpPartitioner& n);
-void draw_by_rows(OpPartitioner& n);
+void draw_shard(OpPartitioner& n);
+void route_rows(OpPartitioner& n);
 void slide_window(OpPartitioner& n);
 HandlerTable batch_norm_handlers();
 HandlerTable compiled_handlers();

@@ -113,7 +113,9 @@ Size LocalBuilder::global_size(Dim size) {
 }
 
 Size LocalBuilder::bound(Size size, Split split, Size shard) {
-  const int shards = mesh().num_shards(split.axes);
+  const int shards = mesh().num_shards(split.axes.after(split.is_owned() ? 1 : 0));
+  if (split.is_owned())
+    shard = minimum(maximum(subtract(shard, int64_t{split.owner} * shards), 0), shards);
   const Size unit = global_size(split.unit);
   const Size units = floor_divide(size, split.unit.is_static() ? unit : maximum(unit, 1));
   return multiply(floor_divide(add(multiply(units, shard), shards - 1), shards), unit);
@@ -121,7 +123,7 @@ Size LocalBuilder::bound(Size size, Split split, Size shard) {
 
 Size LocalBuilder::begin(Dim size, Split split) {
   if (split.is_replicated()) return 0;
-  const std::tuple key(size, split.axes.key(), split.unit, false);
+  const std::tuple key(size, split.axes.key(), split.unit, split.owner, false);
   if (const auto known = bounds_.find(key); known != bounds_.end()) return known->second;
   const Size index = shard_index(split.axes);
   const Size length = size.is_static() ? extent(size, split) : index;
@@ -134,7 +136,7 @@ Size LocalBuilder::extent(Dim size, Split split) {
   if (split.is_replicated()) return global_size(size);
   const int shards = mesh().num_shards(split.axes);
   if (size.is_static() && split.unit.is(1) && size.scale % shards == 0) return size.scale / shards;
-  const std::tuple key(size, split.axes.key(), split.unit, true);
+  const std::tuple key(size, split.axes.key(), split.unit, split.owner, true);
   if (const auto known = bounds_.find(key); known != bounds_.end()) return known->second;
   const Size length = extent_of(global_size(size), split);
   return bounds_[key] = length;

@@ -105,7 +105,7 @@ class LocalBuilder : public Builder {
   LocalProgram& program_;
   absl::flat_hash_map<uint32_t, Value> indices_;
   absl::flat_hash_map<Dim, Size> sizes_;
-  absl::flat_hash_map<std::tuple<Dim, uint32_t, Dim, bool>, Size> bounds_;
+  absl::flat_hash_map<std::tuple<Dim, uint32_t, Dim, int, bool>, Size> bounds_;
   absl::flat_hash_map<std::pair<Value, DataType>, Value> casts_;
 };
 

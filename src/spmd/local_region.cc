@@ -68,6 +68,31 @@ Value LocalRegion::capture(Value outer) {
   return arg;
 }
 
+// A large tensor of one value is made in whatever layout is asked for. Null for any other.
+Value LocalRegion::fill_anew(Value value, const Layout& layout) {
+  constexpr double kLeastBytes = 4096;
+  const Node& node = *value.node;
+  const ProgramFacts& facts = partitioning_.facts;
+  const Dims& sizes = facts.of(value).dims;
+  if (layout.is_partial() || node.has_attr(kOnceAttr) || is_manual(node) ||
+      !is_summable(value.type()) || facts.total_bytes(value) < kLeastBytes)
+    return {};
+  Value element;
+  if (node.is("Const")) {
+    const std::optional<std::string> scalar = node.attr("value").tensor().sole_element();
+    if (scalar) element = builder_.constant(*scalar);
+  } else if (node.is("Fill") && std::ranges::equal(facts.of(node.input(0)).contents, sizes)) {
+    element = get_replicated(node.input(1));
+  }
+  if (!element) return {};
+  std::vector<Size> shape;
+  for (int d = 0; d < std::ssize(sizes); ++d)
+    shape.push_back(builder_.extent(sizes[d], layout.at(d)));
+  const Value filled = builder_.op("Fill", {builder_.vector(shape), element});
+  builder_.state_shape(filled, sizes, layout);
+  return filled;
+}
+
 Value LocalRegion::get(Value value, const Layout* layout) {
   const ShardedProgram& sharded = partitioning_.sharded;
   const auto convert = [&](Value global, const Shard& shard) {
@@ -85,7 +110,8 @@ Value LocalRegion::get(Value value, const Layout* layout) {
   const ValueForm* form = sharded.find_form(value, layout);
   const Layout* source =
       form != nullptr && form->source != nullptr ? form->source : &layout_of(value);
-  const Value made = convert(value, {get(value, source), *source});
+  Value made = fill_anew(value, *layout);
+  if (!made) made = convert(value, {get(value, source), *source});
   if (form != nullptr && form->is_bucketed) mark_for_bucket(*made.node, sharded.mesh);
   shards_of(value).push_back({made, layout});
   return made;

@@ -87,11 +87,14 @@ class LocalRegion {
   absl::flat_hash_map<const Node*, Node*> forward_kernels;
   // The checks that a size equals another, or else is 1 if it may be broadcast.
   absl::flat_hash_map<std::tuple<Dim, Dim, bool>, Node*> size_checks;
+  // Shards that may have been broadcast along a dimension, by the size and unit that they now have.
+  absl::flat_hash_map<std::tuple<Value, int, Dim, Dim>, Value> stretched;
 
  private:
   absl::InlinedVector<MadeShard, 1>& shards_of(Value value) const;
   Value value_of_symbol(uint32_t symbol);
   Value capture(Value outer);
+  Value fill_anew(Value value, const Layout& layout);
 
   Partitioning& partitioning_;
   Function& global_;

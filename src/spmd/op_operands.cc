@@ -84,8 +84,14 @@ void OpPartitioner::stretch(int operand, int dimension) {
   const Dim own = sizes(operand)[dimension];
   if (factor == kWhole || assignment_[factor].is_replicated() || own == rule_.factors[factor].size)
     return;
-  const Value is_one = b.equal(b.global_size(own), 1);
   const Value tensor = operands[operand];
+  // Each layer of attention takes the same mask.
+  const std::tuple key(tensor, dimension, rule_.factors[factor].size, assignment_[factor].unit);
+  if (const Value known = value_or(region_.stretched, key)) {
+    operands[operand] = known;
+    return;
+  }
+  const Value is_one = b.equal(b.global_size(own), 1);
   const auto rows_if = [&](int64_t if_one, int64_t otherwise) {
     return b.slice(tensor, rank(operand), dimension, 0, b.select(is_one, if_one, otherwise));
   };
@@ -94,7 +100,7 @@ void OpPartitioner::stretch(int operand, int dimension) {
   const Size length = b.extent(rule_.factors[factor].size, assignment_[factor]);
   const Value needed =
       b.slice(row, rank(operand), dimension, 0, b.select(is_one, b.minimum(length, 1), 0));
-  operands[operand] = b.concat({needed, rows_if(0, -1)}, dimension);
+  region_.stretched[key] = operands[operand] = b.concat({needed, rows_if(0, -1)}, dimension);
   b.state_shape(operands[operand], sizes(operand), layout(operand));
 }
 

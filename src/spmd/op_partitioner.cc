@@ -5,6 +5,7 @@
 #include "local/host_work.h"
 #include "local/replication.h"
 #include "ops/traits.h"
+#include "sharding/experts.h"
 #include "spmd/handlers.h"
 
 namespace graphshard {
@@ -25,7 +26,8 @@ bool changes_nothing(const OpPartitioner& n) {
 void drop_stale_attrs(Node& copy) {
   for (size_t i = copy.attrs().size(); i-- > 0;) {
     const std::string_view key = copy.attrs()[i].key;
-    if (is_compilation_attr(key) || key == kManualAttr || key == kPlaceAttr) continue;
+    if (is_compilation_attr(key) || key == kManualAttr || key == kPlaceAttr || key == kHolderAttr)
+      continue;
     if (key.starts_with('_') && key != "_kernel" && key != kVariableAttr) copy.remove_attr(key);
   }
   copy.set_device("");
@@ -47,7 +49,28 @@ std::vector<Range> OpPartitioner::ranges(int tensor, int dimension) const {
   return shard_ranges(sizes(tensor)[dimension].scale, split(tensor, dimension), mesh());
 }
 
+Value OpPartitioner::unsplit_along(int operand, int dimension) {
+  const Value value = node_.input(operand);
+  Layout unsplit = layout(operand);
+  unsplit.set(dimension, {});
+  const Layout& has = region_.layout_of(value);
+  const auto is_kept = [&](const Layout::Cut& cut) {
+    return unsplit.at(cut.dimension) == cut.split;
+  };
+  if (has.is_partial() || !std::ranges::all_of(has.cuts(), is_kept) ||
+      operands[operand] != region_.operand(node_, operand))
+    return {};
+  return region_.get(value, all_.sharded.pool->intern(unsplit));
+}
+
 Value OpPartitioner::fetch(int operand, int dimension, std::span<const Range> wanted) {
+  if (const Value whole = unsplit_along(operand, dimension)) {
+    const auto own = [&](auto bound) {
+      return builder().per_shard(split(operand, dimension).axes, mapped(wanted, bound));
+    };
+    const Size first = own(&Range::begin);
+    return builder().slice(whole, rank(operand), dimension, first, own(&Range::length));
+  }
   return fetch_ranges(builder(), operands[operand], rank(operand), dimension,
                       sizes(operand)[dimension].scale, split(operand, dimension), wanted,
                       bytes(operand));
@@ -73,6 +96,9 @@ void OpPartitioner::run() {
   if (!rule_.takes_any_layout) prepare_operands();
   if (!runs_once_ && changes_nothing(*this)) {
     results = {operands[0]};
+  } else if (!rule_.handler.empty() && !rule_.always_uses_handler &&
+             is_routed(all_.sharded, node_)) {
+    route_rows(*this);
   } else if (!rule_.handler.empty() &&
              (rule_.always_uses_handler || all_.sharded.needs_handler(node_))) {
     find_handler(rule_.handler)(*this);

@@ -39,6 +39,8 @@ class OpPartitioner {
   // `shard_ranges` and `fetch_ranges`, for a tensor of the node.
   std::vector<Range> ranges(int tensor, int dimension) const;
   Value fetch(int operand, int dimension, std::span<const Range> wanted);
+  // An operand with all of a dimension that the op splits, if that takes no collective; else null.
+  Value unsplit_along(int operand, int dimension);
   const Layout& held_by(Value handle) const { return *all_.sharded.held_by(handle); }
   // About the size of the tensor, of one shard, and of one that is 1 long in `dimension`.
   double total_bytes(int tensor) const { return all_.facts.total_bytes(tensor_of(node_, tensor)); }

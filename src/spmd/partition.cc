@@ -217,6 +217,7 @@ LocalProgram partition(const ShardedProgram& sharded, const Target& target,
     local.variables.back().variable.shape = facts.element(v).static_shape();
   }
   local.replicated_ops = sharded.replicated_ops;
+  if (!target.has_gpus) local.host_state = program.host_state;
   local.step = options.step;
   local.hardware = options.hardware;
   Partitioning all{sharded, target, options, local};

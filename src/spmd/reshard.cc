@@ -37,6 +37,27 @@ Value move_shards(LocalBuilder& b, Value tensor, const Layout& from, const Layou
   return b.collective(kPermuteOp, {tensor}, axes, bytes, {{"sources", attr::integers(sources)}});
 }
 
+// To or from an interleaved cut, each part is fetched by itself.
+Value rebalance(LocalBuilder& b, Value tensor, const Dims& sizes, int d, Split from, Split to,
+                double bytes) {
+  const auto rank = static_cast<int>(sizes.size());
+  const int parts = std::max(from.parts, to.parts);
+  const int64_t part = sizes[d].scale / parts;
+  const int64_t piece = part / b.mesh().num_shards(from.axes);
+  std::vector<Value> fetched;
+  for (int64_t p = 0; p < parts; ++p) {
+    std::vector<Range> wanted =
+        shard_ranges(to.parts > 1 ? part : sizes[d].scale, to.plain(), b.mesh());
+    for (Range& range : wanted)
+      range = from.parts > 1 ? range.shifted(-p * part).within({0, part}) : range.shifted(p * part);
+    fetched.push_back(from.parts > 1
+                          ? fetch_ranges(b, b.slice(tensor, rank, d, p * piece, piece), rank, d,
+                                         part, from.plain(), wanted, bytes / parts)
+                          : fetch_ranges(b, tensor, rank, d, sizes[d].scale, from, wanted, bytes));
+  }
+  return b.concat(std::move(fetched), d);
+}
+
 Value take_step(LocalBuilder& b, Value tensor, const Dims& sizes, const Layout& from,
                 const ReshardStep& step, double bytes) {
   using Kind = ReshardStep::Kind;
@@ -62,8 +83,7 @@ Value take_step(LocalBuilder& b, Value tensor, const Dims& sizes, const Layout& 
     case Kind::kPermute:
       return move_shards(b, tensor, from, step.result, bytes);
     case Kind::kRebalance:
-      return fetch_ranges(b, tensor, static_cast<int>(sizes.size()), d, sizes[d].scale, from.at(d),
-                          shard_ranges(sizes[d].scale, step.result.at(d), b.mesh()), bytes);
+      return rebalance(b, tensor, sizes, d, from.at(d), step.result.at(d), bytes);
     case Kind::kMakePartial:
       break;
   }

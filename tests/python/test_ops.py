@@ -14,8 +14,14 @@ from op_batch import MODES, Batch, applies
 from op_cases import CASES, plain_cases
 
 FAMILIES = ["plain", *dict.fromkeys(case.family for case in CASES)]
-# They need a checkpoint, which the tests of whole models have.
-TESTED_WITH_MODELS = {"RestoreV2", "SaveV2"}
+# They need a checkpoint, a layout or XLA, which the tests of whole models have.
+TESTED_WITH_MODELS = {
+    "RestoreV2",
+    "SaveV2",
+    "RelayoutLike",
+    "XlaDynamicSlice",
+    "XlaDynamicUpdateSlice",
+}
 # test_gpu_kernels.py puts plain ops in their place.
 OF_CUDNN = {f"CudnnRNN{kind}{version}" for kind in ("", "Backprop") for version in ("", "V2", "V3")}
 WITHOUT_CPU_KERNEL = OF_CUDNN | {"Conv2DBackpropFilterV2", "Conv2DBackpropInputV2", "TopK"}

@@ -248,7 +248,7 @@ std::vector<Node*> RegionEmitter::define_results(const Segment& segment, std::ve
 }
 
 void RegionEmitter::emit_collective(std::span<Node* const> nodes) {
-  EmittedCollective record{nodes[0]->op(), axes_of(*nodes[0]), 0, {}};
+  EmittedCollective record{nodes[0]->op(), axes_of(*nodes[0]), 0, {}, &region_};
   std::vector<std::vector<PerDevice>> operands;
   for (const Node* node : nodes) {
     operands.emplace_back();
@@ -322,6 +322,10 @@ Node* RegionEmitter::emit_once(Node& node) {
     made = emitter_.library_.copy(node, builder_.graph());
     made->rename(fmt::format("{}/{}", scope_, node.name()));
     made->set_device(node.has_attr(kOnFirstGpuAttr) ? target_.devices[0] : target_.host);
+    if (node.has_attr(kHolderAttr)) {
+      const int64_t holder = node.attr(kHolderAttr).integer() % target_.num_devices();
+      made->set_device(target_.has_gpus ? target_.hosts[holder] : target_.devices[holder]);
+    }
     made->set_inputs(inputs);
     if (is_compiled(node)) {
       compile_alone(*made, emitter_.library_);

@@ -241,8 +241,8 @@ void provide_for_variables(Model& model, std::optional<ModelFormat> output_forma
   if (is_v1_checkpoint(model.checkpoint) || model.format != ModelFormat::kSavedModel)
     update_restore_ops(model.module->graph());
   // Such a model says all that a loader must do.
-  if (model.format == ModelFormat::kSavedModel && model.saver && !model.checkpoint.empty() &&
-      !model.init_op().empty())
+  if (model.format == ModelFormat::kSavedModel && model.saver &&
+      (!model.checkpoint.empty() || model.initializes_itself) && !model.init_op().empty())
     return extend_init_op(model, {});
   ValueSources(model, output_format).run();
 }

@@ -107,18 +107,20 @@ void GraphLayouts::collect_node(Node& node) {
 }
 
 void GraphLayouts::collect(Function& function) {
-  std::vector<std::pair<Node*, Value>> likes;
+  std::vector<Node*> likes;
   for (Node* node : function.body().nodes()) {
     if (!is_layout_op(*node) && !node->has_attr(kShardingAttr) && !node->has_attr(kConstraintAttr))
       continue;
-    if (node->is("RelayoutLike") && node->num_inputs() == 2)
-      likes.emplace_back(node, node->input(1));
-    collect_node(*node);
+    node->is("RelayoutLike") && node->num_inputs() == 2 ? likes.push_back(node)
+                                                        : collect_node(*node);
   }
-  for (const auto& [like, model] : likes) {
+  // Any other stays, and follows its second operand by its rule.
+  for (Node* like : likes) {
+    const Value model = like->input(1);
     const std::vector<int64_t> numbers = model.node->attr(kAnnotationsAttr).integers();
-    if (model.index < std::ssize(numbers))
-      like->set_attr(kAnnotationsAttr, attr::integers({numbers[model.index]}));
+    if (model.index >= std::ssize(numbers)) continue;
+    collect_node(*like);
+    like->set_attr(kAnnotationsAttr, attr::integers({numbers[model.index]}));
   }
 }
 

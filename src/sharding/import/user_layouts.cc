@@ -10,7 +10,7 @@ namespace {
 constexpr int kNoRule = -1;
 
 // A variable also goes by its checkpoint key, with and without the ending that TF2 gives each.
-void add_checkpoint_keys(Function& restore, std::vector<Variable>& variables) {
+void add_keys_of(Function& restore, std::vector<Variable>& variables) {
   constexpr std::string_view kEnding = "/.ATTRIBUTES/VARIABLE_VALUE";
   for (const Node* node : restore.body().nodes()) {
     if (!node->is("RestoreV2") || !node->input(1).node->is("Const")) continue;
@@ -26,6 +26,38 @@ void add_checkpoint_keys(Function& restore, std::vector<Variable>& variables) {
       if (key.ends_with(kEnding)) names.emplace_back(key.substr(0, key.size() - kEnding.size()));
     }
   }
+}
+
+// For each variable, whether its values go into a signature's results within one call.
+std::vector<bool> variables_behind_results(const ProgramFacts& facts) {
+  absl::flat_hash_map<const Graph*, Node*> owners;
+  std::vector<Value> pending;
+  for (const Entry& entry : facts.program().entries) {
+    facts.walk_nodes({&entry, 1}, [&](Node& node, Node* owner) {
+      owners[&node.graph()] = owner;
+      if (entry.is_signature && owner == nullptr && is_function_result(node))
+        pending.insert(pending.end(), node.inputs().begin(), node.inputs().end());
+    });
+  }
+  std::vector<bool> is_behind(facts.program().variables.size());
+  for (std::vector<bool> is_seen(facts.num_values()); !pending.empty();) {
+    const Value value = pending.back();
+    pending.pop_back();
+    if (is_seen[facts.number(value)]) continue;
+    is_seen[facts.number(value)] = true;
+    Node& node = *value.node;
+    if (variable_number(node) >= 0) is_behind[variable_number(node)] = true;
+    for (Function* region : regions_of(node))
+      pending.push_back(region->results()[value.index]->input(0));
+    if (Node* owner = is_function_arg(node) ? owners.at(&node.graph()) : nullptr) {
+      const int arg = place_in(node.graph().function()->args(), node);
+      pending.push_back(owner->input(operand_for_arg(*owner, arg)));
+      if (arg < num_carried(*owner)) pending.push_back(owner->output(arg));
+    } else if (!has_regions(node)) {
+      pending.insert(pending.end(), node.inputs().begin(), node.inputs().end());
+    }
+  }
+  return is_behind;
 }
 
 }  // namespace
@@ -103,20 +135,30 @@ void UserLayouts::resolve_marks(const Entry& entry, const ProgramFacts& facts,
   });
 }
 
-int UserLayouts::rule_for(Program& program, int variable) {
-  if (!std::exchange(has_checkpoint_keys_, true)) {
-    for (const Entry& entry : program.entries) {
-      if (!entry.is_signature && entry.key == kRestoreEntry)
-        add_checkpoint_keys(*entry.function, program.variables);
-    }
+void UserLayouts::add_checkpoint_keys(Program& program) {
+  if (std::exchange(has_checkpoint_keys_, true)) return;
+  for (const Entry& entry : program.entries) {
+    if (!entry.is_signature && entry.key == kRestoreEntry)
+      add_keys_of(*entry.function, program.variables);
   }
+}
+
+AxisList UserLayouts::axes_for_table(std::span<const std::string> names) {
+  const int rule = rules_.match(names, LayoutRules::kTablesOnly);
+  if (rule == kNoRule) return {};
+  return rules_.layout_for(rule, names[0], StaticShape::of({-1})).at(0).axes;
+}
+
+int UserLayouts::rule_for(Program& program, int variable) {
+  add_checkpoint_keys(program);
   return rules_.match(program.variables[variable].names, LayoutRules::kVariablesOnly);
 }
 
 bool UserLayouts::splits(Program& program, int variable) {
   const int rule = rule_for(program, variable);
   const Variable& own = program.variables[variable];
-  return rule != kNoRule && !rules_.layout_for(rule, own.name, own.shape).is_replicated();
+  return rule != kNoRule && rules_.suits(rule, own.shape) &&
+         !rules_.layout_for(rule, own.name, own.shape).is_replicated();
 }
 
 void UserLayouts::resolve_variables(Program& program, const ProgramFacts& facts,
@@ -129,11 +171,25 @@ void UserLayouts::resolve_variables(Program& program, const ProgramFacts& facts,
       });
     }
   }
+  std::vector<int> rules(program.variables.size());
+  absl::flat_hash_set<int> suiting;
+  for (int v = 0; v < std::ssize(rules); ++v) {
+    rules[v] = rule_for(program, v);
+    if (rules[v] != kNoRule && rules_.suits(rules[v], facts.element(v).static_shape()))
+      suiting.insert(rules[v]);
+  }
+  std::vector<bool> is_weight;
   for (int v = 0; v < std::ssize(program.variables); ++v) {
     const Variable& variable = program.variables[v];
-    const int rule = rule_for(program, v);
-    if (rule == kNoRule && is_used[v]) continue;
     const StaticShape shape = facts.element(v).static_shape();
+    int rule = rules[v];
+    // A pattern for a weight often matches its slots, of which a factored optimizer's have a lower
+    // rank.
+    if (suiting.contains(rule) && !rules_.suits(rule, shape)) {
+      if (is_weight.empty()) is_weight = variables_behind_results(facts);
+      if (!is_weight[v]) rule = kNoRule;
+    }
+    if (rule == kNoRule && is_used[v]) continue;
     if (rule == kNoRule) {
       if (!facts.containers().stays_whole(v))
         given.variables.push_back({v, parked_layout(shape, mesh_), {LayoutSource::Kind::kUnused}});
@@ -176,6 +232,7 @@ GivenLayouts UserLayouts::resolve(Program& program, ProgramFacts& facts,
   resolve_variables(program, facts, entries, given);
   for (const Variable& variable : program.variables)
     names.insert(names.end(), variable.names.begin(), variable.names.end());
+  for (const HostState& state : program.host_state) names.push_back(state.name);
   rules_.check_all_matched(names, false);
   in_graph_.add_to(given, facts);
   if (!ops_.empty()) given.ops = ops_.resolve(NamedOps(facts, signature_numbers(entries)), facts);

@@ -30,6 +30,11 @@ class UserLayouts {
   StateSharding asked_sharding() const { return update_.sharding; }
   std::vector<std::string> rule_texts() const { return rules_.texts(); }
 
+  // Adds them to the variables' names.
+  void add_checkpoint_keys(Program& program);
+  // Along which a hash table of these names is split.
+  AxisList axes_for_table(std::span<const std::string> names);
+
  private:
   LayoutSource source_of(int rule) const {
     return {LayoutSource::Kind::kRule, rules_.text_of(rule)};

@@ -1,5 +1,5 @@
 // TensorFlow's random ops are Philox: block i of a tensor's numbers is a function of a key and of a
-// counter plus i. A shard of rows starts the op's stateless twin at its own block.
+// counter plus i. Each run of a shard's elements starts the op's stateless twin at its own block.
 #include "ops/traits.h"
 #include "spmd/handlers.h"
 
@@ -124,30 +124,129 @@ std::string stateless_twin(std::string_view op) {
                      op.ends_with("V2") ? "" : "V2");
 }
 
+// The op's numbers from the `first` on, as a vector. `limits` are those of integers.
+Value draw_run(LocalBuilder& b, Node& node, const Stream& stream, std::span<const Value> limits,
+               Size first, Size count, const Dims& sizes, const Layout& layout) {
+  const DataType type = node.output().type();
+  const int64_t per_block = byte_size(type) == 8 ? 2 : 4;
+  const Size block = b.floor_divide(first, per_block);
+  const Size skipped = b.subtract(first, b.multiply(block, per_block));
+  const bool is_truncated = node.op().find("Truncated") != std::string_view::npos;
+  std::vector<Value> inputs = {
+      b.vector({b.add(skipped, count)}), stream.key,
+      advanced(b, stream.counter,
+               b.multiply(block, is_truncated ? per_block * kBlocksForEachTruncatedNormal : 1)),
+      stream.algorithm};
+  inputs.insert(inputs.end(), limits.begin(), limits.end());
+  const Value drawn = b.op(stateless_twin(node.op()), inputs, {{"dtype", attr::type(type)}});
+  b.state_shape(drawn, sizes, layout);
+  return b.slice(drawn, 1, 0, skipped, -1);
+}
+
+// Where the runs begin that make up this device's shard: `first` into each slice of dimension
+// `last`.
+Value starts_of_runs(OpPartitioner& n, const std::vector<Size>& shape, int last, Size first,
+                     Size stride) {
+  LocalBuilder& b = n.builder();
+  Value starts = b.vector({first});
+  for (int d = last - 1; d >= 0; --d) {
+    const bool is_split = !n.split(n.result_tensor(), d).is_replicated();
+    const Size begin = is_split ? n.begin(n.result_tensor(), d) : 0;
+    const Size end = is_split ? b.add(begin, n.extent(n.result_tensor(), d)) : shape[d];
+    const Value places = b.op("Range", {b.scalar(begin), b.scalar(end), b.scalar(1)});
+    const Value offsets = b.op("Mul", {b.with_trailing(places, 1), b.scalar(stride)});
+    starts = b.flatten(b.op("AddV2", {offsets, starts}));
+    stride = b.multiply(stride, shape[d]);
+  }
+  return starts;
+}
+
+// A loop draws `count` numbers from each of `starts` on, and they come as the rows of a matrix.
+Value draw_runs(OpPartitioner& n, const Stream& stream, std::span<const Value> limits, Value starts,
+                Size count, int last) {
+  LocalBuilder& b = n.builder();
+  Partitioning& all = n.region().partitioning();
+  const int result = n.result_tensor();
+  const NewAttrs elements = {{"element_dtype", attr::type(n.node().output().type())}};
+  // The devices must agree on the loop's condition, so each makes as many runs as the first has.
+  Size most = 1;
+  for (int d = 0; d < last; ++d) {
+    const Split split = n.split(result, d);
+    const Size size = b.global_size(n.sizes(result)[d]);
+    most = b.multiply(most,
+                      split.is_replicated() || split.is_owned() ? size : b.bound(size, split, 1));
+  }
+  const Size own = b.local_size(starts, 0);
+  starts = b.pad(starts, 1, 0, 0, b.subtract(most, own));
+  const Value runs = b.scalar(most, DataType::kInt32);
+  const Value length = b.vector({count}, DataType::kInt32);
+  const std::vector<Value> carried = {b.op("Greater", {runs, b.integer(0)}), b.integer(0),
+                                      b.op("TensorListReserve", {length, runs}, elements)};
+  std::vector<Value> invariant = {starts,     runs,           b.scalar(count),
+                                  stream.key, stream.counter, stream.algorithm};
+  invariant.insert(invariant.end(), limits.begin(), limits.end());
+  std::vector<Value> operands = carried;
+  operands.insert(operands.end(), invariant.begin(), invariant.end());
+
+  Function& body = *all.local.module->add_function("draw_run");
+  const std::vector<Value> args = mapped(
+      operands, [&](Value operand) { return body.add_arg("arg", operand.type())->output(); });
+  const Value number = args[1];
+  const std::span<const Value> given = std::span(args).subspan(carried.size());
+  LocalBuilder in(body.body(), all.facts.symbols(), {}, all.local);
+  in.work_for(n.node());
+  Dims run_sizes = n.sizes(result);
+  std::fill_n(run_sizes.begin(), last, Dim(1));
+  const Value run = draw_run(in, n.node(), {given[3], given[4], given[5]}, given.subspan(6),
+                             Size(in.op("GatherV2", {given[0], number, in.integer(0)})),
+                             Size(given[2]), run_sizes, n.layout(result));
+  const Value next = in.op("AddV2", {number, in.integer(1)});
+  body.add_result("next", in.op("Less", {next, given[1]}));
+  body.add_result("next", next);
+  body.add_result("next", in.op("TensorListSetItem", {args[2], number, run}));
+
+  Node* loop = b.node(kLoopOp, operands,
+                      {{"T", attr::types(types_of(carried))},
+                       {"Tin", attr::types(types_of(invariant))},
+                       {"body", attr::function({body.name()})}});
+  if (all.options.states_costs) {
+    double& iterations = all.local.iterations[loop] = 1;
+    for (int d = 0; d < last; ++d) {
+      iterations *= std::ceil(all.facts.symbols().estimate(n.sizes(result)[d]) /
+                              n.mesh().num_shards(n.split(result, d).axes));
+    }
+  }
+  const Value stacked = b.op("TensorListStack", {loop->output(2), length}, elements);
+  b.state_shape(stacked, n.sizes(result), n.layout(result));
+  return b.slice(stacked, 2, 0, 0, own);
+}
+
 }  // namespace
 
-void draw_by_rows(OpPartitioner& n) {
+void draw_shard(OpPartitioner& n) {
   LocalBuilder& b = n.builder();
-  const Node& node = n.node();
+  Node& node = n.node();
   const int result = n.result_tensor();
   const Layout& layout = n.layout(result);
-  std::vector<Size> shape = n.elements(0);
+  const std::vector<Size> shape = n.elements(0);
+  const int last = layout.is_replicated() ? -1 : layout.cuts().back().dimension;
+  const bool is_one_run = std::ranges::all_of(std::span(n.sizes(result)).first(std::max(last, 0)),
+                                              [](Dim d) { return d.is(1); });
   Size count = 1;
   Size row = 1;
-  const int along = layout.is_replicated() ? -1 : layout.cuts()[0].dimension;
   for (int d = 0; d < std::ssize(shape); ++d) {
     count = b.multiply(count, shape[d]);
-    if (d != along) row = b.multiply(row, shape[d]);
+    if (d > last) row = b.multiply(row, shape[d]);
   }
-  if (along >= 0) {
-    n.region().define_size(n.sizes(result)[along], shape[along]);
-    shape[along] = n.extent(result, along);
-    n.set_elements(0, shape);
-  }
+  std::vector<Size> own = shape;
+  for (int d = 0; d <= last; ++d) n.region().define_size(n.sizes(result)[d], shape[d]);
+  for (const Layout::Cut& cut : layout.cuts()) own[cut.dimension] = n.extent(result, cut.dimension);
+  if (last >= 0) n.set_elements(0, own);
   // A stateless twin can be run again, for another micro-batch or for the backward pass.
   const bool has_copies = layout.split_axes() != n.mesh().splitting_axes().mask() ||
                           !n.region().partitioning().options.step.is_plain();
-  if (node.is_stateful() ? !is_seeded(node) && !has_copies : along < 0) {
+  const bool has_plain_rows = is_one_run && (last < 0 || !layout.at(last).is_owned());
+  if (node.is_stateful() ? !is_seeded(node) && !has_copies && has_plain_rows : last < 0) {
     Node* local = n.run_kernel();
     if (!node.is_stateful()) return;
     name_source_of_draw(*local, node);
@@ -155,24 +254,17 @@ void draw_by_rows(OpPartitioner& n) {
     return;
   }
 
-  const DataType type = n.node().output().type();
-  const int64_t per_block = byte_size(type) == 8 ? 2 : 4;
-  const Size first = along < 0 ? 0 : b.multiply(n.begin(result, along), row);
-  const Size block = b.floor_divide(first, per_block);
-  const Size skipped = b.subtract(first, b.multiply(block, per_block));
-  const Size own = along < 0 ? count : b.multiply(shape[along], row);
-  const bool is_truncated = node.op().find("Truncated") != std::string_view::npos;
+  const Size first = last < 0 ? 0 : b.multiply(n.begin(result, last), row);
+  const Size length = last < 0 ? count : b.multiply(own[last], row);
   const Stream stream = stream_of(n, count);
-  std::vector<Value> inputs = {
-      b.vector({b.add(skipped, own)}), stream.key,
-      advanced(b, stream.counter,
-               b.multiply(block, is_truncated ? per_block * kBlocksForEachTruncatedNormal : 1)),
-      stream.algorithm};
-  if (node.op().find("UniformInt") != std::string_view::npos)
-    inputs.insert(inputs.end(), n.operands.end() - 2, n.operands.end());
-  const Value drawn = b.op(stateless_twin(node.op()), inputs, {{"dtype", attr::type(type)}});
-  b.state_shape(drawn, n.sizes(result), layout);
-  n.results = {b.op("Reshape", {b.slice(drawn, 1, 0, skipped, -1), n.operands[0]})};
+  const bool has_limits = node.op().find("UniformInt") != std::string_view::npos;
+  const std::span<const Value> limits = std::span(n.operands).last(has_limits ? 2 : 0);
+  const Value drawn =
+      is_one_run ? draw_run(b, node, stream, limits, first, length, n.sizes(result), layout)
+                 : draw_runs(n, stream, limits,
+                             starts_of_runs(n, shape, last, first, b.multiply(shape[last], row)),
+                             length, last);
+  n.results = {b.op("Reshape", {drawn, n.operands[0]})};
 }
 
 // A Session keeps one stream for a node, whichever signature runs it. To stay one node, the op must

@@ -164,6 +164,15 @@ void diagonal(OpPartitioner& n) {
 // For ops some of whose results lack a split factor, and are the same on every shard.
 void kernel(OpPartitioner& n) { n.run_kernel(); }
 
+void relayout_like(OpPartitioner& n) { n.results = {n.operands[0]}; }
+
+void requantization_range(OpPartitioner& n) {
+  const AxisList axes = AxisList::of_mask(n.layout(0).split_axes());
+  n.run_kernel();
+  n.results = {n.builder().all_reduce(n.results[0], axes, Reduction::kMin, sizeof(float)),
+               n.builder().all_reduce(n.results[1], axes, Reduction::kMax, sizeof(float))};
+}
+
 // TensorFlow's shape inference goes wrong on diagonals whose sizes it does not know, and a shard
 // has lost those of the whole tensor. So it is told the sizes that are not split, or nothing.
 void matrices_of_diagonals(OpPartitioner& n) {
@@ -194,6 +203,8 @@ HandlerTable shape_handlers() {
           {"squeeze", squeeze},
           {"diagonal", diagonal},
           {"kernel", kernel},
+          {"relayout_like", relayout_like},
+          {"requantization_range", requantization_range},
           {"matrices_of_diagonals", matrices_of_diagonals},
           {"with_hidden_shapes", with_hidden_shapes},
           {"with_hidden_result", with_hidden_result},

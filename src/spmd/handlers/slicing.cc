@@ -2,6 +2,7 @@
 #include <array>
 
 #include "ops/slice_geometry.h"
+#include "sharding/experts.h"
 #include "spmd/handlers.h"
 
 namespace graphshard {
@@ -86,30 +87,43 @@ Size place_in_shard(OpPartitioner& n, int tensor, int d, int64_t index) {
   return n.builder().per_shard(n.split(tensor, d).axes, places);
 }
 
-// Cuts each indexed dimension that is split down to the one element, or to a zero.
-void pick_indices(OpPartitioner& n, const std::vector<SliceStep>& steps) {
+// Cuts each indexed dimension that is split down to the one element, or to a zero. Where nothing
+// reads that zero, any element will do, and the kernel gives a view of it. Returns whether that is
+// so.
+bool pick_indices(OpPartitioner& n, const std::vector<SliceStep>& steps) {
   LocalBuilder& b = n.builder();
   std::vector<Size> begins;
+  bool is_view = false;
   int d = -1;
   for (const SliceStep& step : steps) {
     if (step.kind != SliceStep::Kind::kNewAxis) ++d;
     if (step.kind != SliceStep::Kind::kIndex || n.split(0, d).is_replicated()) continue;
     const Size place = place_in_shard(n, 0, d, step.first);
+    if (begins.empty()) begins = n.elements(1);
+    is_view = !n.split(0, d).may_be_shorter(n.sizes(0)[d], 1, n.mesh()) &&
+              is_needed_only_by_holder(n.region().partitioning().sharded, n.node().output());
+    if (is_view) {
+      begins[step.position] = b.minimum(place, b.subtract(n.extent(0, d), 1));
+      continue;
+    }
     const Size length = b.minimum(b.subtract(n.extent(0, d), place), 1);
     const Value picked = b.slice(n.operands[0], n.rank(0), d, place, length);
     n.operands[0] = b.pad(picked, n.rank(0), d, 0, b.subtract(1, length));
-    if (begins.empty()) begins = n.elements(1);
     begins[step.position] = 0;
   }
   if (!begins.empty()) n.set_elements(1, begins);
+  return is_view;
 }
 
 void strided_slice(OpPartitioner& n) {
   const std::vector<SliceStep> steps = steps_over(n, 0);
   int64_t unbounded = 0;
   for (const int position : fetch_for_steps(n, 0, steps)) unbounded |= int64_t{1} << position;
-  pick_indices(n, steps);
-  change_masks(*n.run_kernel(), unbounded, 0);
+  const bool is_view = pick_indices(n, steps);
+  Node* local = n.run_kernel();
+  change_masks(*local, unbounded, 0);
+  if (Partitioning& all = n.region().partitioning(); is_view && all.options.states_costs)
+    all.local.work[local] = {.bytes = 1};
 }
 
 // The elements of a slice that lie in one shard of its source, and bounds that take them there.
@@ -256,7 +270,8 @@ void tile(OpPartitioner& n) {
     const Value end = b.scalar(b.add(first, n.extent(result, d)));
     const Value places = b.op("Range", {b.scalar(first), end, b.scalar(1)});
     const Value sources = b.op("FloorMod", {places, b.scalar(n.sizes(0)[d].scale)});
-    const Value whole = b.all_gather(n.operands[0], split.axes, d, n.bytes(0));
+    Value whole = n.unsplit_along(0, d);
+    if (!whole) whole = b.all_gather(n.operands[0], split.axes, d, n.bytes(0));
     n.operands[0] = b.op("GatherV2", {whole, sources, b.integer(d)});
     counts[d] = 1;
   }
@@ -293,7 +308,7 @@ void concat(OpPartitioner& n) {
   const int count = n.node().num_inputs() - 1;
   const int d = n.dimension_in(first == 1 ? 0 : count, first);
   int64_t offset = 0;
-  for (int i = first; i < first + count; ++i) {
+  for (int i = first; i < first + count && n.split(n.result_tensor(), d).parts == 1; ++i) {
     n.operands[i] = fetch_shifted(n, i, d, n.result_tensor(), -offset);
     offset += n.sizes(i)[d].scale;
   }
@@ -303,6 +318,11 @@ void concat(OpPartitioner& n) {
 void split(OpPartitioner& n) {
   const int source = n.node().is("Split") ? 1 : 0;
   const int d = n.dimension_in(source == 1 ? 0 : 2, source);
+  if (const int parts = n.split(source, d).parts; parts > 1) {
+    if (source == 0) n.set_elements(1, std::vector<Size>(parts, n.extent(n.result_tensor(), d)));
+    n.run_kernel();
+    return;
+  }
   int64_t offset = 0;
   for (int r = 0; r < n.node().num_outputs(); ++r) {
     n.results.push_back(fetch_shifted(n, source, d, n.result_tensor(r), offset));

@@ -138,6 +138,34 @@ program(
     0.0,
     2.0,
 )
+IMAGES, LIMITS = I("n 4 4 c", 255, dtype="uint8"), (-1.0, 1.0, 0.0, 2.0)
+WINDOW = {"strides": [1, 2, 2, 1], "padding": "SAME"}
+for pool in ("QuantizedAvgPool", "QuantizedMaxPool"):
+    program(*quantized(pool, ksize=[1, 2, 2, 1], **WINDOW), IMAGES, -1.0, 1.0)
+program(
+    *quantized("QuantizedConv2D", **WINDOW),
+    I("n 4 4 2", 255, dtype="uint8"),
+    I("3 3 2 c", 255, dtype="uint8"),
+    *LIMITS,
+)
+program(
+    *quantized("QuantizedBiasAdd", out_type=tf.qint32), BYTES, I("c", 255, dtype="uint8"), *LIMITS
+)
+for op in ("QuantizedAdd", "QuantizedMul"):
+    program(*quantized(op), BYTES, BYTES, *LIMITS)
+    program(*quantized(op), I("n 5", 255, dtype="uint8"), I("5", 255, dtype="uint8"), *LIMITS)
+program(
+    "QuantizedConcat",
+    lambda *pieces: tf.raw_ops.QuantizedConcat(
+        concat_dim=1,
+        values=[tf.bitcast(x, tf.quint8) for x in pieces],
+        input_mins=[-1.0, 0.0],
+        input_maxes=[1.0, 2.0],
+    ),
+    I("n 2 c", 255, dtype="uint8"),
+    I("n 3 c", 255, dtype="uint8"),
+)
+program(*quantized("RequantizationRange"), I("n c", 2**30, -(2**30)), -9.0, 9.0)
 LEVELS = {"quantization_min_val": -128, "quantization_max_val": 127}
 row("UniformQuantize", X, 0.05, 3, Tout=tf.qint8, **LEVELS)
 row("UniformQuantize", X, Positive("c"), I("c"), Tout=tf.qint8, quantization_axis=1, **LEVELS)
