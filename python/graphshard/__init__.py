@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from graphshard.errors import DeviceError, Error, ModelError, UsageError, VerificationError
 
 if TYPE_CHECKING:
+    from graphshard.capture.hollow import shapes_only
     from graphshard.commands import inspect, load, lower, run_passes
     from graphshard.constraints import constrain
     from graphshard.devices import use_cpu_devices
@@ -39,6 +40,7 @@ __all__ = [
     "load",
     "lower",
     "run_passes",
+    "shapes_only",
     "shard",
     "use_cpu_devices",
     "verify",
@@ -51,6 +53,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 _HOMES = {
     **dict.fromkeys(("inspect", "load", "lower", "run_passes"), "commands"),
     "shard": "sharding",
+    "shapes_only": "capture.hollow",
     "verify": "verifying",
     "constrain": "constraints",
     "use_cpu_devices": "devices",

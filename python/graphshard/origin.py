@@ -3,8 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from graphshard.native import Names, PathLike
+if TYPE_CHECKING:  # The copy of this package that the command carries has no `_core`.
+    from graphshard.native import Names, PathLike
 
 DEFAULT_KEY = "serving_default"
 
@@ -14,7 +16,7 @@ class Origin:
     """The original's files, and how they were read."""
 
     path: Path
-    checkpoint: PathLike | None = None
-    tags: Names = ()
+    checkpoint: "PathLike | None" = None
+    tags: "Names" = ()
     function: str = ""
     entries: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)

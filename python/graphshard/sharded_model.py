@@ -52,7 +52,9 @@ class ShardedModel:
         scratch: Scratch | None = None,
         devices: Devices | None = None,
         tags: Names = (),
+        kept: object = None,
     ) -> None:
+        self._kept = kept  # What its graph calls in Python.
         self._path, self._plan, self.origin = path, plan, origin
         self._scratch, self._devices, self._tags = scratch, devices or Devices(), tags
         self._identity = identity_of(path)

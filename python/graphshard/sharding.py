@@ -1,14 +1,21 @@
 """`graphshard.shard`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphshard import _core, native
 from graphshard.cluster_options import cluster_file, cluster_of
-from graphshard.errors import ModelError
+from graphshard.errors import ModelError, UsageError
 from graphshard.file_names import local_path, refuse_foreign_format
+from graphshard.keras_archive import (
+    KERAS_WEIGHTS,
+    is_keras_archive,
+    load_keras_archive,
+    load_keras_weights,
+)
 from graphshard.layouts import Mesh, ModelNames, choose_mesh, is_layout_map, layout_rules
 from graphshard.native import Names, PathLike, Tensors, filled, is_path, name_list, path_text
 from graphshard.origin import Origin
@@ -22,6 +29,7 @@ if TYPE_CHECKING:
     from graphshard.capture.export import Capture
 
 Shapes = Names | Mapping[str, Iterable[int | None]]
+Sizes = str | Iterable[int] | Mapping[str, Iterable[int]]
 
 
 def shard(
@@ -33,6 +41,7 @@ def shard(
     layouts: Any = None,
     layouts_file: PathLike | None = None,
     auto: bool = False,
+    goal: str = "latency",
     memory: str | int | None = None,
     save_layouts: PathLike | None = None,
     hardware: PathLike | None = None,
@@ -55,6 +64,8 @@ def shard(
     report: PathLike | Iterable[PathLike] = (),
     admin_signatures: bool = False,
     checkpoint: Any = None,
+    weights: PathLike | None = None,
+    weight_names: Names | Mapping[str, str | None] = (),
     tags: Names = (),
     signatures: Names = (),
     function: str = "",
@@ -63,6 +74,7 @@ def shard(
     targets: Names = (),
     input_shapes: Shapes = (),
     batch: int | None = None,
+    sizes: Sizes = (),
     prints: Names = (),
     time_passes: bool = False,
     dump_dir: PathLike | None = None,
@@ -74,7 +86,7 @@ def shard(
     variables. `example_inputs` are the arguments of one call, as values or tf.TensorSpecs, or a
     tf.data.Dataset of them. `mesh` is such as {"data": 2, "model": 4}, and `layouts` such as
     {"dense*/kernel": "_,model"}; Keras's and DTensor's forms serve too. `key` and `timeout` are as
-    for `load`. The other keywords are the flags of `graphshard shard`.
+    for `load`. `weights` is a file of safetensors, their index, or a Keras model's .weights.h5. The other keywords are the flags of `graphshard shard`.
     """
     if isinstance(model, ShardedModel):
         raise ModelError(
@@ -84,6 +96,13 @@ def shard(
         )
     if output:
         refuse_foreign_format(local_path(output, "output="), "a SavedModel")
+    if weights and is_path(checkpoint):
+        raise UsageError("give weights= or a checkpoint's path, not both")
+    if is_path(model) and is_keras_archive(model):
+        if output and Path(model).resolve().is_relative_to(Path(output).resolve()):
+            raise UsageError(f"the output {output} would be written over the input")
+        model = load_keras_archive(model)
+        weights, checkpoint = (checkpoint, None) if is_path(checkpoint) else (weights, checkpoint)
     # A layouts file may name the mesh itself.
     grid = Mesh("") if mesh is None and layouts_file else choose_mesh(mesh, layouts)
     entries = native.entry_fields(feeds, fetches, targets)
@@ -92,6 +111,8 @@ def shard(
         mesh=grid.text,
         layouts_file=path_text(layouts_file),
         auto_plan=auto,
+        goal=goal,
+        weight_names=weight_rules(weight_names),
         memory="" if memory is None else str(memory),
         save_layouts=path_text(save_layouts),
         hardware=path_text(hardware),
@@ -117,34 +138,57 @@ def shard(
     ):
         options.cluster_file = cluster_file(cluster, scratch)
         workers = cluster_of(options.cluster_file, key, timeout)
-        capture = None
+        capture, first = None, None
         if is_path(model):
-            origin = Origin(Path(model).absolute(), checkpoint, tags, function, entries)
+            origin = Origin(Path(model).absolute(), weights or checkpoint, tags, function, entries)
         else:
             from graphshard.capture.export import Capture, export
+            from graphshard.capture.functions import owner_of
+            from graphshard.capture.hollow_export import (
+                export_for_weights,
+                export_hollow,
+                hollow_variables,
+            )
             from graphshard.live.model import LiveModel
             from graphshard.live.offloading import Offload
             from graphshard.live.programs import FirstValues
 
+            keras_weights = ""
+            if path_text(weights).endswith(KERAS_WEIGHTS):
+                keras_weights, weights = path_text(weights), None
+                # A step's trace makes metrics, which Keras would look for in the file.
+                if getattr(owner := owner_of(model), "built", False):
+                    load_keras_weights(owner, keras_weights)
+                    keras_weights = ""
             progress("trace")
             offload = Offload(is_for_gpus="gpu" in options.devices.lower())
             undo.callback(offload.end)
             with offload.of_new_variables():
                 capture = Capture(model, example_inputs, example_kwargs or {}, function, checkpoint)
+            if keras_weights:
+                load_keras_weights(capture.owner, keras_weights)
             progress("export")
-            offload.add(() if dry_run else capture.state.variables.values())
-            first = None if dry_run else FirstValues(capture.state)
-            export(capture.traces, capture.state, model := scratch.path / "original")
-            origin = Origin(model, None, tags, "", entries)
+            model = scratch.path / "original"
+            if weights:
+                export_for_weights(capture, model, options.weight_names)
+            elif hollow_variables(capture):
+                export_hollow(capture, model, dry_run)
+            else:
+                offload.add(() if dry_run else capture.state.variables.values())
+                first = None if dry_run else FirstValues(capture.state)
+                export(capture.traces, capture.state, model)
+            origin = Origin(model, weights, tags, "", entries)
             batch = capture.batch if batch is None else batch
         source = native.source_of(model, origin.checkpoint, tags)
-        options.layouts = layout_rules(layouts, grid, names_in(source, capture, layouts, grid))
+        names = names_in(native.source_of(model, tags=tags), capture, layouts, grid)
+        options.layouts = layout_rules(layouts, grid, names)
         options.entries = filled(
             _core.EntryOptions(),
             signatures=name_list(signatures),
             function=origin.function,
             input_shapes=shape_texts(input_shapes),
             batch="" if batch is None else str(batch),
+            sizes=size_texts(sizes),
             **entries,
         )
         path = Path(output or scratch.path / "sharded")
@@ -156,7 +200,7 @@ def shard(
         except ModelError as error:
             # The name of a temporary folder tells the user nothing.
             raise ModelError(str(error).removeprefix(f"{scratch.path}/original: ")) from None
-        if not dry_run:
+        if first:
             undo.pop_all()
     plan = Plan(summary.to_json(), summary.to_text(), summary.to_html())
     if dry_run:
@@ -165,7 +209,22 @@ def shard(
     if capture and first:
         original = capture, first, offload
         return LiveModel(path.absolute(), plan, origin, scratch, options, workers, *original)
-    return ShardedModel(path.absolute(), plan, origin, scratch, Devices(workers))
+    if capture or ".safetensors" in Path(origin.checkpoint or "").name or weights:
+        # The original has no values that TensorFlow could read, but the output has its keys.
+        origin = dataclasses.replace(origin, checkpoint=path.absolute() / "variables/variables")
+    return ShardedModel(path.absolute(), plan, origin, scratch, Devices(workers), kept=capture)
+
+
+def weight_rules(names: Names | Mapping[str, str | None]) -> list[str]:
+    if isinstance(names, Mapping):
+        return [f"{variable}={tensor or ''}" for variable, tensor in names.items()]
+    return name_list(names)
+
+
+def size_texts(sizes: Sizes) -> list[str]:
+    if isinstance(sizes, str | Mapping):
+        return shape_texts(sizes)
+    return [text] if (text := ",".join(map(str, sizes))) else []
 
 
 def shape_texts(shapes: Shapes) -> list[str]:

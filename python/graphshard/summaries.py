@@ -41,6 +41,7 @@ class Plan(Summary):
         super().__init__(json_text, "\n".join(x for x in lines if "object graph" not in x))
         self._page = page
         heading = f"Mesh {self.mesh}, {len(self.devices)} device(s)"
+        heading += f", but {printable(self.unsplit)}" if self.unsplit else ""
         self._text = "\n".join([heading, *self._variable_table(), self._text])
 
     def to_html(self) -> str:

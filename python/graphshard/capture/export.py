@@ -1,5 +1,6 @@
 """Traces a model in memory, and writes it as a SavedModel."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from graphshard.capture.functions import find_functions
+from graphshard.capture.hollow import like_their_model
 from graphshard.capture.open_batch import Tracer
-from graphshard.capture.state import State
+from graphshard.capture.state import State, handles_of
 from graphshard.capture.tracing import Trace
 from graphshard.errors import ModelError, UsageError
-from graphshard.native import is_path
 from graphshard.runtime.callers import SAVE_REFUSAL
 from graphshard.runtime.conventions import write_conventions
 
@@ -24,19 +25,24 @@ class Capture:
     ) -> None:
         if not tf.executing_eagerly():
             raise UsageError("shard a model in memory outside any tf.function or tf.Graph")
-        if is_path(checkpoint):
+        if isinstance(checkpoint, str | os.PathLike):
             raise UsageError(
                 "a model in memory starts from its own values, and checkpoint= takes its "
-                "tf.train.Checkpoint; call .restore(prefix) on the result"
+                "tf.train.Checkpoint; call .restore(prefix) on the result, or give weights="
             )
         functions, owner = find_functions(model, example, kwargs, method)
         # A function without arguments, such as reset_metrics, comes after those that make state.
         order = sorted(functions, key=lambda key: not functions[key].example)
-        self.tracers = {key: Tracer(functions[key]) for key in order}
+        with like_their_model(self._handles):
+            self.tracers = {key: Tracer(functions[key]) for key in order}
         # They also keep alive the Python functions that the graph calls.
         self.traces = {key: tracer.first for key, tracer in self.tracers.items()}
         concrete = [trace.concrete for trace in self.traces.values()]
         self.state = State(owner if checkpoint is None else checkpoint, concrete)
+        self.owner = owner
+
+    def _handles(self) -> list[int]:
+        return [h for tracer in self.tracers.values() for h in handles_of(tracer.first.concrete)]
 
     @property
     def batch(self) -> int | None:
@@ -44,10 +50,13 @@ class Capture:
         return max((trace.batch for trace in self.traces.values()), default=0) or None
 
 
-def export(traces: Mapping[str, Trace], state: State, folder: Path) -> None:
+def export(
+    traces: Mapping[str, Trace], state: State, folder: Path, others: Mapping[str, Any] | None = None
+) -> None:
+    """`others` are further signatures, which no caller sees."""
     if any(SAVE_REFUSAL in trace.concrete.graph.saving_errors for trace in traces.values()):
         raise ModelError(SAVE_REFUSAL.removeprefix("graphshard: "))
     signatures = {key: trace.concrete for key, trace in traces.items()}
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(state.root, str(folder), signatures, options)
+    tf.saved_model.save(state.root, str(folder), {**signatures, **(others or {})}, options)
     write_conventions(folder, {key: trace.convention for key, trace in traces.items()})

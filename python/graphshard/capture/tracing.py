@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graphshard.capture.datasets import with_own_datasets
 from graphshard.capture.functions import Function
 from graphshard.capture.state import is_variable, unique_names
 from graphshard.runtime.conventions import FunctionConvention, nest, with_tensors
@@ -92,6 +93,7 @@ def trace_with(function: Function, example: Mapping[str, Any]) -> Trace:
 
     named = [tf.TensorSpec(spec.shape, spec.dtype, key) for key, spec in specs.items()]
     concrete = tf.function(flat_function, autograph=False).get_concrete_function(*named)
+    concrete = with_own_datasets(concrete, named)
     result = results[-1]
     convention = FunctionConvention(
         parameters, arguments, list(specs), result, output_keys(result), SHAPE_ADVICE

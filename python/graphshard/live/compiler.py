@@ -58,6 +58,7 @@ class Compiler:
             for rule, pattern in rules
             if fnmatch.filter(keys, pattern)
         ]
+        tables = [rule for rule in first.layouts if rule.startswith("table:")]
         variables = [f"variable:{exactly(v['name'])}={v['layout']}" for v in self.plan.variables]
         # Collective ops are left out, as their keys would meet those of the first program.
         return native.filled(
@@ -72,5 +73,5 @@ class Compiler:
             recompute=self.plan.recomputes,
             pipeline=self.plan.pipeline or "",
             layouts_file=str(layouts_file) if variables else "",
-            layouts=inputs + variables,
+            layouts=inputs + tables + variables,
         )

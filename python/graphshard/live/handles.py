@@ -6,13 +6,14 @@ captured it share one Python tensor for the handle, and that can be pointed at a
 
 import ctypes
 import functools
-import gc
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import _pywrap_tensorflow_internal
 from tensorflow.python.eager import context
+
+from graphshard.capture.datasets import living_functions
 
 HOST = "CPU:0"
 
@@ -52,15 +53,7 @@ def is_on_gpu(handle: Any) -> bool:
 
 def held_by_datasets() -> set[int]:
     """The ids of handles that must not move: a dataset has its own copy, which would not follow."""
-    datasets = (each for each in gc.get_objects() if issubclass(type(each), tf.data.Dataset))
-    # One whose making failed has no functions yet.
-    made = [dataset for dataset in datasets if "_variant_tensor_attr" in vars(dataset)]
-    return {
-        id(handle)
-        for dataset in made
-        for wrapper in dataset._functions()
-        for handle in wrapper.function.captured_inputs
-    }
+    return {id(x) for function in living_functions().values() for x in function.captured_inputs}
 
 
 def move(handle: Any, spare: Any, dtype: Any) -> None:

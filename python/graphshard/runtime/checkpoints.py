@@ -16,6 +16,8 @@ from graphshard.errors import ModelError
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # Holds what a function uses and its model does not track, such as Keras's metrics.
 UNTRACKED_FOLDER = "graphshard_captured"
+# Holds the saver of a model that initialises itself, while there is no checkpoint to restore.
+SAVER_COLLECTION = "graphshard_saver"
 MOST_DIFFERENCES = 5
 
 
@@ -37,6 +39,14 @@ def entries_of(prefix: str) -> dict[str, Entry]:
             f"{prefix}: it cannot be read as a TensorFlow checkpoint: {error}"
         ) from error
     return {key: Entry(t.name, shapes[key]) for key, t in types.items() if key != OBJECT_GRAPH_KEY}
+
+
+def saver_of(meta: Any) -> Any:
+    if SAVER_COLLECTION not in meta.collection_def:
+        return meta.saver_def
+    return type(meta.saver_def).FromString(
+        meta.collection_def[SAVER_COLLECTION].bytes_list.value[0]
+    )
 
 
 def first_entries(folder: Path, meta: Any) -> dict[str, Entry] | None:

@@ -32,13 +32,16 @@ class VariablePlace:
     name: str
     dtype: Any
     shards: tuple[Shard, ...]
+    # Where each shard has a piece of each of several parts: the dimension, and the numbers of parts
+    # and of shards. The bounds then count along the shards' pieces, one shard after another.
+    interleavings: tuple[tuple[int, int, int], ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class TablePlace:
     name: str
-    # The NodeDef that gives its handle, and the values of that node's inputs.
-    node: Any = dataclasses.field(compare=False)
+    # The NodeDefs that give its parts' handles, and the values of their inputs.
+    nodes: Sequence[Any] = dataclasses.field(compare=False)
     operands: Sequence[Any] = dataclasses.field(compare=False)
 
 
@@ -63,8 +66,9 @@ class Places:
         self._nodes = {n.attr["shared_name"].s: n for n in nodes if "shared_name" in n.attr}
 
     def of_table(self, name: str, operands: Sequence[Any]) -> TablePlace | None:
-        node = self._nodes.get(name.encode())
-        return None if node is None else TablePlace(name, node, operands)
+        names = [name, *(f"{name}/part_{number}" for number in range(len(self._devices)))]
+        nodes = [self._nodes[each.encode()] for each in names if each.encode() in self._nodes]
+        return TablePlace(name, nodes, operands) if nodes else None
 
     def of_variable(self, name: str, variable: Any) -> VariablePlace:
         planned = self._variables[name]
@@ -82,7 +86,12 @@ class Places:
             bounds = self._bounds(planned, variable.shape, self._coordinates[number])
             copies.setdefault(bounds, []).append(copy)
         shards = tuple(Shard(bounds, tuple(held)) for bounds, held in copies.items())
-        return VariablePlace(name, variable.dtype, shards)
+        interleavings = tuple(
+            (dimension, parts, len({shard.bounds[dimension] for shard in shards}))
+            for dimension, parts in enumerate(planned.get("parts", ()))
+            if parts > 1
+        )
+        return VariablePlace(name, variable.dtype, shards, interleavings)
 
     def _bounds(
         self, planned: Mapping[str, Any], shape: Any, coordinates: Mapping[str, int]

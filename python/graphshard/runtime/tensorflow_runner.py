@@ -61,7 +61,10 @@ class TensorFlowRunner:
         self._loader = loader_impl.SavedModelLoader(str(folder))
         self.meta = self._loader.get_meta_graph_def_from_tags(tags)
         self._needed = needed_devices(self.meta.graph_def)
-        self._saver, self._definitions = self.meta.saver_def, dict(self.meta.signature_def)
+        self._saver, self._definitions = (
+            checkpoints.saver_of(self.meta),
+            dict(self.meta.signature_def),
+        )
         self._entries = checkpoints.first_entries(folder, self.meta)
         self._additions: list[Addition] = []
         self._has_lost_values = False

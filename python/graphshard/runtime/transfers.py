@@ -39,9 +39,9 @@ class Nodes:
         node.attr["shape"].shape.unknown_rank = True
         return str(node.name)
 
-    def table(self, place: TablePlace) -> tuple[str, str, int, int]:
-        """Its handle, its device, and the types of its keys and its values."""
-        own, operands = place.node, []
+    def table(self, place: TablePlace, own: Any) -> tuple[str, str, int, int]:
+        """One part's handle, its device, and the types of its keys and its values."""
+        operands = []
         keys, values = own.attr["key_dtype"].type, own.attr["value_dtype"].type
         for operand in place.operands:
             operands.append(constant := self.add("Const", own.device, dtype=keys))
@@ -53,23 +53,28 @@ class Nodes:
         return node.name, own.device, keys, values
 
     def reader(self, place: Place) -> Ends:
+        ends = Ends([])
         if isinstance(place, TablePlace):
-            table, device, keys, values = self.table(place)
-            name = self.add("LookupTableExportV2", device, table, Tkeys=keys, Tvalues=values).name
-            return Ends([f"{name}:0", f"{name}:1"])
-        ends, dtype = Ends([]), place.dtype.as_datatype_enum
+            for table, device, keys, values in (self.table(place, part) for part in place.nodes):
+                export = self.add("LookupTableExportV2", device, table, Tkeys=keys, Tvalues=values)
+                ends.tensors += [f"{export.name}:0", f"{export.name}:1"]
+            return ends
+        dtype = place.dtype.as_datatype_enum
         for device, ending in (shard.copies[0] for shard in place.shards):
             handle = self.variable(place, device, ending)
             ends.tensors.append(self.add("ReadVariableOp", device, handle, dtype=dtype).name + ":0")
         return ends
 
     def writer(self, place: Place) -> Ends:
+        ends = Ends([])
         if isinstance(place, TablePlace):
-            table, device, keys, values = self.table(place)
-            fed = [self.add("Placeholder", device, dtype=t).name + ":0" for t in (keys, values)]
-            fill = self.add("LookupTableImportV2", device, table, *fed, Tin=keys, Tout=values)
-            return Ends(fed, [fill.name])
-        ends, dtype = Ends([]), place.dtype.as_datatype_enum
+            for table, device, keys, values in (self.table(place, part) for part in place.nodes):
+                fed = [self.add("Placeholder", device, dtype=t).name + ":0" for t in (keys, values)]
+                fill = self.add("LookupTableImportV2", device, table, *fed, Tin=keys, Tout=values)
+                ends.tensors += fed
+                ends.targets.append(fill.name)
+            return ends
+        dtype = place.dtype.as_datatype_enum
         for shard in place.shards:
             value = self.add("Placeholder", shard.copies[0][0], dtype=dtype).name + ":0"
             ends.tensors.append(value)
@@ -80,21 +85,45 @@ class Nodes:
         return ends
 
 
+def transposed_along(array: Any, dimension: int, rows: int, columns: int) -> Any:
+    """Takes a dimension for a matrix of runs."""
+    before, after = array.shape[:dimension], array.shape[dimension + 1 :]
+    runs = array.reshape(*before, rows, columns, array.shape[dimension] // rows // columns, *after)
+    return runs.swapaxes(dimension, dimension + 1).reshape(array.shape)
+
+
+def homes_of(keys: Any, count: int) -> Any:
+    """The part of a table that holds each key, as in the compiler's passes/tables.cc."""
+    if keys.dtype.kind in "OS":
+        return tf.strings.to_hash_bucket_fast(tf.constant(keys, tf.string), count).numpy()
+    return keys % count
+
+
 def joined(place: Place, parts: Sequence[Any]) -> Value:
     arrays = list(map(as_array, parts))
-    if isinstance(place, TablePlace) or len(arrays) == 1:
+    if isinstance(place, TablePlace):
+        return np.concatenate(arrays[::2]), np.concatenate(arrays[1::2])
+    if len(arrays) == 1:
         return tuple(arrays)
     sizes = [max(end for _, end in d) for d in zip(*(s.bounds for s in place.shards), strict=True)]
     whole = np.empty((*sizes, *arrays[0].shape[len(sizes) :]), arrays[0].dtype)
     for shard, array in zip(place.shards, arrays, strict=True):
         whole[shard.index] = array
+    for dimension, count, shards in place.interleavings:
+        whole = transposed_along(whole, dimension, shards, count)
     return (whole,)
 
 
 def parted(place: Place, value: Value) -> list[Any]:
     if isinstance(place, TablePlace):
-        return [array.copy() for array in value]  # A dense table goes on in the memory it is fed.
-    return [value[0][shard.index] for shard in place.shards]
+        if (count := len(place.nodes)) == 1:
+            return [array.copy() for array in value]  # A dense table goes on in what it is fed.
+        homes = homes_of(value[0], count)
+        return [array[homes == part] for part in range(count) for array in value]
+    (whole,) = value
+    for interleaving in place.interleavings:
+        whole = transposed_along(whole, *interleaving)
+    return [whole[shard.index] for shard in place.shards]
 
 
 class Transfers:

@@ -34,4 +34,6 @@ class SimulatedGpus:
 def uses_xla(graph: Any) -> bool:
     """Such a GraphDef cannot be simulated, as XLA compiles for the real GPU."""
     parts = (*all_nodes(graph), *graph.library.function)
+    if any(node.op.startswith("XlaDynamic") for node in all_nodes(graph)):
+        return True
     return any(mark in part.attr and part.attr[mark].b for part in parts for mark in XLA_MARKS)

@@ -1,0 +1,124 @@
+"""Exports a model whose variables are hollow. TensorFlow leaves those out of its checkpoint."""
+
+import fnmatch
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.saved_model import loader_impl
+from tensorflow.python.training.saving import saveable_object_util
+
+from graphshard.capture.export import Capture, export
+from graphshard.capture.hollow import LIVING, HollowVariable
+from graphshard.capture.value_file import ValueFile
+from graphshard.runtime.checkpoints import SAVER_COLLECTION
+
+INITIALIZER_KEY = "graphshard_initializer"
+# The values of ordinary variables join the initialiser as constants, up to so many bytes.
+MOST_CONSTANT_BYTES = 64 << 20
+
+
+def hollow_variables(capture: Capture) -> dict[str, HollowVariable]:
+    """By their names in the saved model."""
+    found = {name: LIVING.get(id(each.handle)) for name, each in capture.state.variables.items()}
+    return {name: each for name, each in found.items() if each is not None and each.is_hollow}
+
+
+def file_of(variable: HollowVariable) -> ValueFile:
+    if isinstance(variable.source, ValueFile):
+        return variable.source
+    if variable.is_filled_with_zeros:
+        return ValueFile(tuple(variable.shape), variable.dtype.as_numpy_dtype)
+    value = np.asarray(variable.read_value())
+    return variable.source if isinstance(variable.source, ValueFile) else ValueFile.of(value)
+
+
+def write_values_apart(variables: Mapping[str, HollowVariable], folder: Path) -> None:
+    """The compiler streams them into the output's checkpoint: see model/edits/weight_import.h."""
+    files = {name: f"value_{number}.safetensors" for number, name in enumerate(variables)}
+    for name, variable in variables.items():
+        file_of(variable).place(folder / "variables" / files[name], name)
+    (folder / "variables/values.safetensors.index.json").write_text(
+        json.dumps({"weight_map": files})
+    )
+
+
+def export_for_weights(capture: Capture, folder: Path, names: Sequence[str]) -> None:
+    """Only what the weights may leave unset gets its own value: no random initialiser runs in vain."""
+    export(capture.traces, capture.state, folder)
+    kept = [rule.removesuffix("=") for rule in names if rule.endswith("=")]
+    needed = {
+        name: variable
+        for name, variable in hollow_variables(capture).items()
+        if not variable.is_drawn or any(fnmatch.fnmatchcase(name, pattern) for pattern in kept)
+    }
+    write_values_apart(needed, folder)
+
+
+def initializer_of(capture: Capture) -> Any:
+    """A loader runs it after any restore, so it does nothing where the variables have values."""
+    variables, hollow = capture.state.variables, hollow_variables(capture)
+    values = {name: each.numpy() for name, each in variables.items() if name not in hollow}
+
+    def assign_all() -> Any:
+        for name, variable in variables.items():
+            variable.assign(
+                hollow[name].source() if name in hollow else values[name], read_value=False
+            )
+        return tf.constant(True)
+
+    def initialize() -> Any:
+        return tf.cond(
+            variables[next(iter(hollow))].is_initialized(), lambda: tf.constant(True), assign_all
+        )
+
+    return tf.function(initialize, autograph=False).get_concrete_function()
+
+
+def is_mutable_table(resource: Any) -> bool:
+    """Unlike a static one, it has contents that only a checkpoint holds."""
+    return bool(saveable_object_util.trackable_has_serialize_to_tensor(resource))
+
+
+def can_initialize_itself(capture: Capture) -> bool:
+    hollow = hollow_variables(capture)
+    others = [each for name, each in capture.state.variables.items() if name not in hollow]
+    return (
+        not any(isinstance(each.source, ValueFile) for each in hollow.values())
+        and not any(map(is_mutable_table, capture.state.resources))
+        and sum(np.asarray(each).nbytes for each in others) <= MOST_CONSTANT_BYTES
+    )
+
+
+def export_hollow(capture: Capture, folder: Path, is_dry_run: bool) -> None:
+    """Without weights."""
+    if is_dry_run:
+        export(capture.traces, capture.state, folder)
+        shutil.rmtree(folder / "variables")
+    elif can_initialize_itself(capture):
+        export(capture.traces, capture.state, folder, {INITIALIZER_KEY: initializer_of(capture)})
+        shutil.rmtree(folder / "variables")
+        start_from_initializer(folder)
+    else:
+        export(capture.traces, capture.state, folder)
+        write_values_apart(hollow_variables(capture), folder)
+
+
+def start_from_initializer(folder: Path) -> None:
+    """The init op gets the initialiser, and the saver is set aside, as there is nothing to restore."""
+    saved = loader_impl.parse_saved_model(str(folder))
+    (meta,) = saved.meta_graphs
+    (result,) = meta.signature_def.pop(INITIALIZER_KEY).outputs.values()
+    (init_op,) = meta.signature_def["__saved_model_init_op"].outputs.values()
+    (node,) = (node for node in meta.graph_def.node if node.name == init_op.name)
+    node.input.append("^" + result.name.partition(":")[0])
+    meta.collection_def[SAVER_COLLECTION].bytes_list.value.append(
+        meta.saver_def.SerializeToString()
+    )
+    meta.ClearField("saver_def")
+    (folder / "saved_model.pb").write_bytes(saved.SerializeToString())
+    (folder / "fingerprint.pb").unlink(missing_ok=True)
