@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.inputs import Inputs
-from bench.processes import COMMAND, task
+from bench.processes import COMMAND, FREEING_AT_ONCE, task
 from bench.table import Row, not_measured
 from examples.local_cluster import why_no_private_network, write_cluster
 
@@ -15,7 +15,7 @@ MODELS = ("transformer", "MLP", "convolutional")
 MOST_ERROR = 0.2
 LEAST_CORRELATION = 0.8
 # Freed tensors go back to the system at once, so resident memory is what is in use.
-ONE_HEAP = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_ARENA_MAX": "1"}
+ONE_HEAP = FREEING_AT_ONCE | {"MALLOC_ARENA_MAX": "1"}
 
 # Its "bytes" and its "seconds" are each a pair: the estimate, and then what was measured.
 Plan = dict[str, Any]

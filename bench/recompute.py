@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.inputs import Inputs
-from bench.processes import COMMAND, task
+from bench.processes import COMMAND, FREEING_AT_ONCE, task
 from bench.table import Row, duration, not_measured
 
 MODELS = {"transformer": "transformer", "ResNet-110": "resnet"}
@@ -15,8 +15,7 @@ LOOSE_SHARE = 0.5
 
 
 def growth_of(inputs: Path, *paths: Path) -> list[float]:
-    # Freed tensors go back to the system at once, so resident memory is what is in use.
-    return list(task("recompute.growth", inputs, paths, MALLOC_MMAP_THRESHOLD_="16384"))
+    return list(task("recompute.growth", inputs, paths, **FREEING_AT_ONCE))
 
 
 def rows_for(name: str, model: Path) -> Iterator[Row]:

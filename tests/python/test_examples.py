@@ -9,7 +9,15 @@ import huggingface_hub
 import pytest
 from conftest import ROOT
 
-from examples import distilgpt2, serve_keras, tpu_checkpoint, train_gpt
+from examples import serve_keras, tpu_checkpoint, train_gpt
+
+
+def output_of(example):
+    """In a process of its own, as its library chooses Keras 2 for all of TensorFlow."""
+    command = [sys.executable, "-m", f"examples.{example}"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def test_serve_keras(capsys):
@@ -28,16 +36,21 @@ def test_train_gpt(capsys):
     assert "Ops replicated on gathered inputs: none" in printed
 
 
-def test_distilgpt2(capsys):
+def test_distilgpt2():
     try:
-        huggingface_hub.hf_hub_download(distilgpt2.REPOSITORY, "config.json")
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
     except huggingface_hub.errors.LocalEntryNotFoundError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
-    distilgpt2.main()
-    printed = capsys.readouterr().out
-    assert re.search(r"wte.weight +\[50257,768\] +model", printed)
-    assert set(re.findall(r"\((\d+)%\) on", printed)) == {"26"}
+    printed = output_of("distilgpt2")
+    assert re.search(r"wte/embeddings +\[50257,768\] +model", printed)
+    assert "for each token:\n    15 all-reduce over model" in printed
     assert printed.count("a new language is to learn") == 2
+
+
+def test_recommender():
+    printed = output_of("recommender")
+    assert "(25%) on each of" in printed
+    assert int(re.search(r"first 10 for (\d+)%", printed)[1]) > 90
 
 
 def test_tpu_checkpoint(capsys):
