@@ -17,8 +17,8 @@ from typing import Any
 from examples.local_cluster import LOOPBACK_ONLY
 
 COMMAND = os.environ.get("GRAPHSHARD", str(Path(sys.executable).with_name("graphshard")))
-# Freed tensors go back to the system at once, so resident memory is what is in use. Where TensorFlow
-# uses oneDNN, it also brings an allocator that keeps all that it has had.
+# Freed tensors go back to the system at once, so resident memory is what is in use. Where
+# TensorFlow uses oneDNN, it also brings an allocator that keeps all that it has had.
 FREEING_AT_ONCE = {"MALLOC_MMAP_THRESHOLD_": "16384", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 

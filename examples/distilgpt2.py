@@ -29,7 +29,7 @@ LAYOUTS = {
 
 
 def load() -> tuple[Any, Any]:
-    """`from_pretrained` fails on PyTorch's safetensors in transformers 4.57, so this does its steps."""
+    """The steps of `from_pretrained`, which fails on PyTorch's safetensors in transformers 4.57."""
     config = transformers.AutoConfig.from_pretrained(REPOSITORY)
     model = transformers.TFAutoModelForCausalLM.from_config(config)
     model.build_in_name_scope()

@@ -1,4 +1,4 @@
-"""Trains a two-tower model of TensorFlow Recommenders, with its table of users split over 4 devices.
+"""Trains two towers of TensorFlow Recommenders, with the table of users split over 4 devices.
 
 Run it with `python -m examples.recommender`. It needs the `models` extra.
 """

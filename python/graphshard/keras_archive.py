@@ -26,8 +26,8 @@ def load_keras_archive(path: str | os.PathLike[str]) -> Any:
     except (ValueError, TypeError, KeyError, OSError) as error:
         first_line = str(error).partition("\n")[0].partition("Full object config")[0]
         raise ModelError(
-            f"{os.fspath(path)}: Keras cannot load it: {first_line.strip()} If it has layers of its "
-            "own, load it in Python, and give the model to graphshard.shard"
+            f"{os.fspath(path)}: Keras cannot load it: {first_line.strip()} If it has layers of "
+            "its own, load it in Python, and give the model to graphshard.shard"
         ) from error
 
 

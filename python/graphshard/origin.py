@@ -20,3 +20,5 @@ class Origin:
     tags: "Names" = ()
     function: str = ""
     entries: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
+    # Whether the output's initialisers give the only values, as after `shapes_only`.
+    lacks_values: bool = False

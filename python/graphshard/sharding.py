@@ -86,7 +86,8 @@ def shard(
     variables. `example_inputs` are the arguments of one call, as values or tf.TensorSpecs, or a
     tf.data.Dataset of them. `mesh` is such as {"data": 2, "model": 4}, and `layouts` such as
     {"dense*/kernel": "_,model"}; Keras's and DTensor's forms serve too. `key` and `timeout` are as
-    for `load`. `weights` is a file of safetensors, their index, or a Keras model's .weights.h5. The other keywords are the flags of `graphshard shard`.
+    for `load`. `weights` is a file of safetensors, their index, or a Keras model's .weights.h5.
+    The other keywords are the flags of `graphshard shard`.
     """
     if isinstance(model, ShardedModel):
         raise ModelError(
@@ -211,7 +212,9 @@ def shard(
         return LiveModel(path.absolute(), plan, origin, scratch, options, workers, *original)
     if capture or ".safetensors" in Path(origin.checkpoint or "").name or weights:
         # The original has no values that TensorFlow could read, but the output has its keys.
-        origin = dataclasses.replace(origin, checkpoint=path.absolute() / "variables/variables")
+        prefix = path.absolute() / "variables/variables"
+        lacks_values = not prefix.with_suffix(".index").exists()
+        origin = dataclasses.replace(origin, checkpoint=prefix, lacks_values=lacks_values)
     return ShardedModel(path.absolute(), plan, origin, scratch, Devices(workers), kept=capture)
 
 

@@ -65,19 +65,26 @@ def verify(
     if steps < 1:
         raise UsageError(f"verify takes at least 1 step, not {steps}")
     reader = NativeReader(tags, native.entry_fields(feeds, fetches, targets))
+    self_initializing = None
     if isinstance(model, ShardedModel) and output is None:
         output, origin = model.path, model.origin
         if origin is None:
             raise UsageError("give the original's path first: verify(original, sharded)")
+        if origin.lacks_values:
+            self_initializing = model
         model, checkpoint, function = origin.path, origin.checkpoint, origin.function
         reader = NativeReader(origin.tags, origin.entries)
     if output is None:
         raise UsageError("give two models, or one that shard returned")
     paths = [os.fspath(m.path if isinstance(m, ShardedModel) else m) for m in (model, output)]
     with Scratch() as scratch, Progress("verify"):
+        out = paths[1]
+        if self_initializing:  # Only the shards have values, which both copies must start from.
+            checkpoint = self_initializing.save_checkpoint(scratch.path / "values/drawn")
+            self_initializing.save(out := str(scratch.path / "saved"))
         options = argparse.Namespace(
             model=paths[0],
-            out=paths[1],
+            out=out,
             checkpoint=native.path_text(checkpoint),
             function=function,
             signature=native.name_list(signatures),

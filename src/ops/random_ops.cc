@@ -39,6 +39,7 @@ OpFamily random_ops() {
           {"StatelessRandomUniformFullInt StatelessRandomUniformFullIntV2 "
            "StatelessRandomUniformInt StatelessRandomUniformIntV2",
            drawn_in_shards, kOwn},
+          {"StatelessMultinomial", "n _, size s, - -> n s; whole s; code sample n"},
       }};
 }
 

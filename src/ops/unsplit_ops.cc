@@ -154,7 +154,6 @@ OpFamily unsplit_ops() {
           {"StatelessParameterizedTruncatedNormal StatelessRandomBinomial StatelessRandomGammaV2 "
            "StatelessRandomGammaV3 StatelessRandomPoisson",
            "shape ..., - -> ...; unsplit"},
-          {"StatelessMultinomial", "n _, size s, - -> n s; unsplit"},
           {"StatelessShuffle", "..., - -> ...; unsplit"},
           {"LinSpace", "-, -, size n -> n; unsplit"},
           {"Diag", diagonal_tensor, ""},

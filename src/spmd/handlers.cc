@@ -10,6 +10,7 @@ Handler find_handler(std::string_view name) {
     HandlerTable all = {{"restore", restore_checkpoint},
                         {"save", save_checkpoint},
                         {"random", draw_shard},
+                        {"sample", sample_rows},
                         {"window", slide_window}};
     for (const auto table :
          {compiled_handlers, indexing_handlers, normalization_handlers, batch_norm_handlers,

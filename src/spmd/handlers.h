@@ -15,6 +15,7 @@ Handler find_handler(std::string_view name);
 void restore_checkpoint(OpPartitioner& n);
 void save_checkpoint(OpPartitioner& n);
 void draw_shard(OpPartitioner& n);
+void sample_rows(OpPartitioner& n);
 void route_rows(OpPartitioner& n);
 void slide_window(OpPartitioner& n);
 HandlerTable batch_norm_handlers();

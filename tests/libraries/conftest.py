@@ -1,4 +1,4 @@
-"""Tiny models of the libraries, with random weights. `./dev test-libraries` installs what they need."""
+"""Tiny models with random weights. `./dev test-libraries` installs the libraries."""
 
 import os
 

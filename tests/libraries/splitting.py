@@ -1,4 +1,4 @@
-"""Shards a function of one argument, and holds its values and its collectives to what they should be."""
+"""Shards a function of one argument, and checks its values and its collectives."""
 
 import numpy as np
 import tensorflow as tf

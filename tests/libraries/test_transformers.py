@@ -253,7 +253,7 @@ FAMILIES = {
         {"*pwconv1/kernel": COLUMNS, "*pwconv2/kernel": ROWS},
     ),
 }
-# All-reduces for a token. GPT-J's two blocks run side by side, and a decoder also attends to a text.
+# All-reduces for a token. GPT-J's two blocks run side by side, and a decoder attends to a text too.
 SUMS = {"gpt2": 4, "gptj": 2, "opt": 4, "mistral": 4, "bart": 6, "t5": 7, "whisper": 6}
 WAYS = {
     "greedy": {},

@@ -81,6 +81,18 @@ def test_beams_change_places_while_the_heads_stay_split(graphshard, tmp_path):
     sharded.assert_agrees(inputs)
 
 
+@pytest.mark.parametrize("flags", [[], ["--micro-batches", "2"]], ids=str)
+def test_rows_are_sampled_where_they_lie(graphshard, tmp_path, flags):
+    def sample(logits):
+        return tf.random.stateless_categorical(tf.tanh(logits), 1, [1, 2])
+
+    # So many classes that the kernel uses several threads.
+    model = export(tmp_path / "model", sample, {"logits": tf.TensorSpec([None, 30_000])})
+    sharded = shard(graphshard, model, "data=3,model=2", *flags)
+    assert sum(e["bytes"] for e in sharded.summary["exchanges"]) < 1000
+    sharded.assert_agrees(*({"logits": floats(rows, 30_000)} for rows in (16, 7, 1)))
+
+
 @pytest.fixture(scope="module")
 def deep_model(tmp_path_factory):
     w = [tf.Variable(tf.zeros([256, 256]), name=f"w{i}") for i in range(8)]

@@ -181,6 +181,18 @@ def test_initialisers_run_on_the_shards_and_the_model_trains_and_saves(keras, tm
     assert stock["loss"] == pytest.approx(float(network(keras).train_step(batch)["loss"]), 1e-4)
 
 
+def test_what_unseeded_initialisers_drew_is_saved_and_verified(tmp_path):
+    with gs.shapes_only():
+        w = tf.Variable(lambda: tf.random.normal([8, 16]), name="w")
+    x = floats(4, 8)
+    with gs.shard(lambda x: x @ w, x, mesh={"model": 2}, layouts={"w": "_,model"}) as sharded:
+        want = sharded(x)
+        sharded.save(tmp_path / "saved")
+        gs.verify(sharded)
+    with gs.load(tmp_path / "saved") as saved:
+        assert_close(saved(x), want)
+
+
 @both
 @pytest.mark.parametrize("ending", [".safetensors", ".weights.h5"])
 def test_a_hollow_model_is_fine_tuned_from_a_file(keras, ending, tmp_path):
@@ -247,7 +259,8 @@ with graphshard.shapes_only():
     layers = [keras.layers.Dense(32768) for _ in range(8)]
     model = keras.Sequential([keras.Input([32768]), *layers])
 plan = graphshard.shard(model, mesh=8, auto=True, memory="5GiB", dry_run=True).plan
-print(plan.variable_bytes >> 30, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 20)
+growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+print(plan.variable_bytes >> 30, growth >> 20)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == ["32", "0"], done.stderr

@@ -142,7 +142,7 @@ def hollow_among(handles: Any) -> list[HollowVariable]:
 
 @contextlib.contextmanager
 def like_their_model(used: Callable[[], Any]) -> Iterator[None]:
-    """What a trace makes, such as an optimizer's slots, is hollow if anything that it `used` was."""
+    """What a trace makes, such as an optimizer's slots, is hollow if anything it `used` was."""
     earlier = set(LIVING)
     if getattr(THREAD, "is_within", False) or not earlier:
         yield

@@ -48,7 +48,7 @@ def write_values_apart(variables: Mapping[str, HollowVariable], folder: Path) ->
 
 
 def export_for_weights(capture: Capture, folder: Path, names: Sequence[str]) -> None:
-    """Only what the weights may leave unset gets its own value: no random initialiser runs in vain."""
+    """Only what the weights may leave unset gets a value, so no random initialiser runs in vain."""
     export(capture.traces, capture.state, folder)
     kept = [rule.removesuffix("=") for rule in names if rule.endswith("=")]
     needed = {
@@ -109,7 +109,7 @@ def export_hollow(capture: Capture, folder: Path, is_dry_run: bool) -> None:
 
 
 def start_from_initializer(folder: Path) -> None:
-    """The init op gets the initialiser, and the saver is set aside, as there is nothing to restore."""
+    """The init op gets the initialiser. The saver is set aside, as there is nothing to restore."""
     saved = loader_impl.parse_saved_model(str(folder))
     (meta,) = saved.meta_graphs
     (result,) = meta.signature_def.pop(INITIALIZER_KEY).outputs.values()

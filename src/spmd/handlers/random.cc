@@ -267,6 +267,17 @@ void draw_shard(OpPartitioner& n) {
   n.results = {b.op("Reshape", {drawn, n.operands[0]})};
 }
 
+// The numbers that a row gets follow from its place and from how the kernel deals the batch out to
+// its threads, but not from any logits. So zeros stand in for the other devices' rows.
+void sample_rows(OpPartitioner& n) {
+  LocalBuilder& b = n.builder();
+  const Size begin = n.begin(0, 0);
+  const Size own = n.extent(0, 0);
+  const Size after = b.subtract(b.global_size(n.sizes(0)[0]), b.add(begin, own));
+  n.operands[0] = b.pad(n.operands[0], 2, 0, begin, after);
+  n.results = {b.slice(n.run_kernel()->output(), 2, 0, begin, own)};
+}
+
 // A Session keeps one stream for a node, whichever signature runs it. To stay one node, the op must
 // have the same inputs in each: so the little that they are made of is computed beside it.
 void draw_once(OpPartitioner& n) {

@@ -93,6 +93,7 @@ for dtype in (tf.float32, tf.float64, tf.float16):
         dtype=dtype,
         **DRAWN,
     )
+row("StatelessMultinomial", F("n 7"), 5, SEED, exact=True)
 for integer in (np.int32, np.int64):
     bounds = integer(-5), integer(1000)
     row("RandomUniformInt", SHAPE, *bounds, seed=-3, seed2=4, **DRAWN)

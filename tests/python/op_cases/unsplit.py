@@ -55,7 +55,6 @@ program("DecodeWav", lambda x: tf.audio.decode_wav(tf.audio.encode_wav(x, 8000),
 program("DecodePng", lambda x: tf.io.decode_png(tf.io.encode_png(x), 3), I("4 5 3", dtype="uint8"))
 row("NonMaxSuppressionV3 NonMaxSuppressionV4", Positive("6 4"), F("6"), 4, 0.5, -1.0)
 row("Multinomial", F("4 3"), 5, seed=1, seed2=2)
-row("StatelessMultinomial", F("4 3"), 5, [1, 2])
 row("RandomShuffle", F("4 3"), seed=1, seed2=2)
 row("RandomGamma RandomPoissonV2", [4], Positive("3"), seed=1, seed2=2)
 row("StatelessRandomGammaV2", [4, 3], [1, 2], Positive("3"))
