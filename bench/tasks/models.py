@@ -28,13 +28,14 @@ def seconds_for_a_token() -> dict[str, float]:
     """From the difference between a long text and a short one, which leaves the prompt out."""
     from examples import distilgpt2
 
-    tokenizer, model = distilgpt2.load()
+    # A call of the model that was sharded would have the next sharded call look for changes.
+    (tokenizer, model), (_, twin) = distilgpt2.load(), distilgpt2.load()
     prompt = tf.constant(tokenizer("The best way to learn a new language is")["input_ids"])[None]
     calls = []
     for count in (FEW_TOKENS, MANY_TOKENS):
         generate = distilgpt2.generator(model, count)
         sharded = graphshard.shard(generate, prompt, mesh={"model": 2}, layouts=distilgpt2.LAYOUTS)
-        calls += [tf.function(generate), sharded]
+        calls += [tf.function(distilgpt2.generator(twin, count)), sharded]
         assert np.array_equal(calls[-2](prompt), sharded(prompt))
     times = median_seconds([functools.partial(call, prompt) for call in calls])
     each = [

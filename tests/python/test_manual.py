@@ -99,9 +99,11 @@ def test_commands_and_snippets_run(page, models, verified, tmp_path, monkeypatch
     monkeypatch.chdir(shutil.copytree(models, tmp_path / "page", symlinks=True))
     monkeypatch.setenv("PATH", str(models / "bin"), prepend=":")
     names = {"tf": tf}
-    for kind, text in steps_of(page):
+    for number, (kind, text) in enumerate(steps_of(page)):
         if kind == "python":
-            exec(compile(text, page.name, "exec"), names)
+            # AutoGraph reads a function's source.
+            (source := tmp_path / f"snippet_{number}.py").write_text(text)
+            exec(compile(text, source, "exec"), names)
         elif text not in verified:
             # Commands that follow each other may be alternatives.
             line = text.replace(" -o ", " --force -o ")
