@@ -49,7 +49,8 @@ def write_llama(folder: str) -> int:
     """A file for each layer, in float32. Returns their bytes."""
     from safetensors.numpy import save_file
 
-    s, rng, files, size = SimpleNamespace(**SMALL_LLAMA), np.random.default_rng(0), {}, 0
+    s, rng, size = SimpleNamespace(**SMALL_LLAMA), np.random.default_rng(0), 0
+    files: dict[str, str] = {}
     keys, table = s.width // s.heads * s.key_heads, (s.vocabulary, s.width)
     layer = {
         **{f"self_attn.{n}_proj": (keys if n in "kv" else s.width, s.width) for n in "qkvo"},
@@ -96,11 +97,10 @@ def shard_llama(weights: str, output: str) -> dict[str, float]:
 
 def has_the_weights(weights: str, output: str) -> bool:
     """By the largest tensor that is transposed."""
-    from safetensors import safe_open
+    from safetensors.numpy import load_file
 
     reader = tf.train.load_checkpoint(f"{output}/variables/variables")
-    with safe_open(f"{weights}/{SMALL_LLAMA['layers']}.safetensors", "numpy") as file:
-        want = file.get_tensor("lm_head.weight").T
+    want = load_file(f"{weights}/{SMALL_LLAMA['layers']}.safetensors")["lm_head.weight"].T
     (key,) = (
         k for k, shape in reader.get_variable_to_shape_map().items() if tuple(shape) == want.shape
     )
