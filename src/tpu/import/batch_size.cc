@@ -36,7 +36,7 @@ class BatchRewriter {
       add({feed.tensor, 0});
     }
     if (!first_feed_) fail("--batch needs an input with a batch, and the fetches have none");
-    for (size_t next = 0; next < found_.size(); ++next) follow(found_[next]);
+    for (size_t next = 0; next < found_.size();) follow(found_[next++]);
     refuse_baked_means();
     for (Node* node : nodes_) rewrite(*node);
     for (Feed& feed : feeds_) feed.shape = resized(feed.shape, feed.tensor);
