@@ -16,6 +16,7 @@ leaks      resident memory over 2,000 training steps with --shard-weights
 recompute  memory and time of a transformer's and a ResNet's step with --recompute
 planning   --auto on 24 layers for 8 devices, and on 175 billion parameters for 1,024
 estimates  estimated memory and time of many plans, against what TensorFlow takes
+fit        Keras's `fit` on 2 devices, against plain Keras and MirroredStrategy
 tokens     a token of distilgpt2's `generate` on 2 devices, against the original
 weights    memory for sharding a Llama of 2 GB from safetensors, against an idle TensorFlow
 
@@ -28,7 +29,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench import estimates, gpus, growth, memory, models, planning, recompute, speed, table
+from bench import estimates, fit, gpus, growth, memory, models, planning, recompute, speed, table
 from bench.inputs import REWRITES, Inputs
 
 USUAL = {
@@ -47,6 +48,7 @@ BENCHMARKS = USUAL | {
     "recompute": recompute.memory_for_time,
     "planning": planning.planning_time,
     "estimates": estimates.estimate_accuracy,
+    "fit": fit.fit_time,
     "tokens": models.token_time,
     "weights": models.import_memory,
 }

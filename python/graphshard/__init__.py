@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from graphshard.commands import inspect, load, lower, run_passes
     from graphshard.constraints import constrain
     from graphshard.devices import use_cpu_devices
+    from graphshard.keras_fit.distribution import Distribution, distribute
     from graphshard.runtime.workers import WorkerError
     from graphshard.sharded_model import ShardedModel
     from graphshard.sharding import shard
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DeviceError",
+    "Distribution",
     "Error",
     "ModelError",
     "Plan",
@@ -36,6 +38,7 @@ __all__ = [
     "VerificationError",
     "WorkerError",
     "constrain",
+    "distribute",
     "inspect",
     "load",
     "lower",
@@ -52,6 +55,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 # Imported on first use: the copy of this package that the command carries has no `_core`.
 _HOMES = {
     **dict.fromkeys(("inspect", "load", "lower", "run_passes"), "commands"),
+    **dict.fromkeys(("distribute", "Distribution"), "keras_fit.distribution"),
     "shard": "sharding",
     "shapes_only": "capture.hollow",
     "verify": "verifying",

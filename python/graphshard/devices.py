@@ -45,6 +45,12 @@ def parse_device(name: str) -> Device:
     return spec.job or "localhost", spec.task or 0, kind.upper(), spec.device_index or 0
 
 
+def host_of(device: str) -> str:
+    """The first CPU of the process that has the device."""
+    task, has_type, _ = device.partition("/device:")
+    return f"{task if has_type else ''}/device:CPU:0"
+
+
 def all_nodes(graph: Any) -> list[Any]:
     return [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
 

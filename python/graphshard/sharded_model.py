@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphshard.errors import Error, UsageError
 from graphshard.file_names import local_path, refuse_folder_as_prefix, refuse_foreign_format
@@ -18,6 +18,9 @@ from graphshard.progress import Progress
 from graphshard.runtime.runner import Convention, Devices, Runner, open_runner
 from graphshard.scratch import Scratch
 from graphshard.summaries import Summary
+
+if TYPE_CHECKING:
+    from graphshard.runtime.endpoints import Endpoint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,18 +89,35 @@ class ShardedModel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         keys = self._keys
-        if DEFAULT_KEY not in keys and len(keys) != 1:
+        key = DEFAULT_KEY if DEFAULT_KEY in keys else keys[0] if len(keys) == 1 else None
+        own = self._endpoints_named("__call__")
+        if key is None and not own:
             raise UsageError(
                 f"call one of .signatures: {', '.join(keys)}"
                 if keys
                 else "the model has no signature; name its tensors with feeds= and fetches="
             )
-        return self._enter(DEFAULT_KEY if DEFAULT_KEY in keys else keys[0], *args, **kwargs)
+        endpoints = own or [each for each in self._endpoints if each.key == key]
+        return self._call_endpoint(key, endpoints, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if not name.startswith("_") and self._path and not self._is_closed and name in self._keys:
-            return self.signatures[name]
+        if not name.startswith("_") and self._path and not self._is_closed:
+            key = name if name in self._keys else None
+            if (endpoints := self._endpoints_named(name)) or key:
+                return functools.partial(self._call_endpoint, key, endpoints)
         return object.__getattribute__(self, name)  # type: ignore[no-any-return]
+
+    def as_layer(self, endpoint: str = "", *, keras: Any = None, name: str | None = None) -> Any:
+        """A frozen Keras layer that calls the model, or one of its endpoints.
+
+        `keras` is the package to use, such as tf_keras; by default tf.keras.
+        """
+        import tensorflow as tf
+
+        from graphshard.keras_layer import layer_class
+
+        function = getattr(self, endpoint) if endpoint else self
+        return layer_class((keras or tf.keras).layers.Layer)(function, name)
 
     def __repr__(self) -> str:
         state = "closed" if self._is_closed else ", ".join(self._keys) if self._path else "dry run"
@@ -187,25 +207,58 @@ class ShardedModel:
         return inspection_of(source_of(self.path, tags=self._tags))
 
     @functools.cached_property
+    def _input_keys(self) -> dict[str, set[str]]:
+        return {s["key"]: {x["key"] for x in s["inputs"]} for s in self._found.signatures}
+
+    @property
     def _keys(self) -> list[str]:
-        return [signature["key"] for signature in self._found.signatures]
+        return list(self._input_keys)
+
+    @functools.cached_property
+    def _endpoints(self) -> Sequence["Endpoint"]:
+        from graphshard.runtime.endpoints import read_endpoints
+
+        return read_endpoints(self.path, self._found.tags) if self.path.is_dir() else ()
+
+    def _endpoints_named(self, name: str) -> list["Endpoint"]:
+        return [endpoint for endpoint in self._endpoints if endpoint.name == name]
 
     def _enter(self, key: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call_endpoint(key, (), *args, **kwargs)
+
+    def _call_endpoint(
+        self, key: str | None, endpoints: Sequence["Endpoint"], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As the first of them that takes the arguments, or else as the signature `key`."""
         try:
+            refusals = []
+            # A signature's own keywords get its dict.
+            is_keyed = key and not args and set(kwargs) <= self._input_keys[key]
+            for endpoint in () if is_keyed else endpoints:
+                try:
+                    inputs = endpoint.convention.inputs_of(args, kwargs)
+                except (UsageError, TypeError) as error:
+                    refusals.append(error)
+                else:
+                    return endpoint.convention.result_of(self._run(endpoint.key, inputs))
+            if key is None or (refusals and len(args) + len(kwargs) > 1):
+                raise UsageError(str(refusals[0]))
             return self._call(key, args, kwargs)
         except Error as error:
             vars(error)["ag_pass_through"] = True  # AutoGraph would give it another type.
             raise
 
-    vars(_enter)["autograph_info__"] = None
+    vars(_enter)["autograph_info__"] = vars(_call_endpoint)["autograph_info__"] = None
 
     def _call(self, key: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        running = self._running or self._start()
+        convention = (self._running or self._start()).conventions[key]
+        return convention.result_of(self._run(key, convention.inputs_of(args, kwargs)))
+
+    def _run(self, key: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
         from graphshard.runtime.callers import refuse_keras_loop
 
         refuse_keras_loop(self, ())
-        convention = running.conventions[key]
-        return convention.result_of(running.runner.call(key, convention.inputs_of(args, kwargs)))
+        return (self._running or self._start()).runner.call(key, inputs)
 
     def _has_changed(self) -> bool:
         """Whether the variables may have other values than the first."""

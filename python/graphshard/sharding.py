@@ -169,14 +169,18 @@ def shard(
             if keras_weights:
                 load_keras_weights(capture.owner, keras_weights)
             progress("export")
+            is_live = not dry_run and (
+                capture.is_always_live or not (weights or hollow_variables(capture))
+            )
+            if is_live:
+                offload.add(capture.state.variables.values())
+                first = FirstValues(capture.state, takes_weights=bool(weights))
             model = scratch.path / "original"
             if weights:
                 export_for_weights(capture, model, options.weight_names)
             elif hollow_variables(capture):
                 export_hollow(capture, model, dry_run)
             else:
-                offload.add(() if dry_run else capture.state.variables.values())
-                first = None if dry_run else FirstValues(capture.state)
                 export(capture.traces, capture.state, model)
             origin = Origin(model, weights, tags, "", entries)
             batch = capture.batch if batch is None else batch

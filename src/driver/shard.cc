@@ -27,6 +27,7 @@
 #include "model/edits/output_marks.h"
 #include "model/edits/variable_sources.h"
 #include "model/edits/weight_import.h"
+#include "model/endpoints.h"
 #include "model/model_reader.h"
 #include "model/model_writer.h"
 #include "ops/kernels.h"
@@ -201,6 +202,7 @@ class ShardPipeline {
     if (!options_.dry_run) weights_->write(destination_, options_.instrumentation.while_copying);
     gradients_.take_from(*model_.module);
     choose_signatures(model_, options_.entries);
+    if (output_format() == ModelFormat::kSavedModel) endpoints_ = describe_endpoints(model_);
     provide_for_variables(model_, output_format());
     check_checkpoint(model_);
     move_constants_to_checkpoint(model_, moved);
@@ -342,6 +344,8 @@ class ShardPipeline {
     backend_ = tensorflow_backend(gradients_, unlisted_ops_, options_.admin_signatures);
     passes_.convert("emit", *local_.module, [&]() -> Module& {
       collectives_ = backend_->emit(compilation);
+      if (endpoints_) model_.collections.push_back(*endpoints_);
+      sort_by_key(model_.collections);
       return *model_.module;
     });
     passes_.time("write", [&] {
@@ -414,6 +418,7 @@ class ShardPipeline {
   PassManager passes_;
   Model model_;
   std::optional<WeightImport> weights_;
+  std::optional<Collection> endpoints_;
   std::vector<EntryPoint> entries_;
   GradientLibrary gradients_;
   UnlistedOps unlisted_ops_;

@@ -235,7 +235,7 @@ std::vector<ConcreteFunction> ObjectGraph::traces_of(const SavedObject& function
     results.visit(bytes_field(saved->second, 4));
     traces.push_back({name, std::move(arguments.leaves), std::move(results.leaves),
                       arguments.is_plain, results.is_plain, std::move(call), arguments.has_true,
-                      captures_of(saved->second)});
+                      captures_of(saved->second), saved->second});
   }
   return traces;
 }

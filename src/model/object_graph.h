@@ -32,6 +32,7 @@ struct ConcreteFunction {
   bool has_true_argument = false;
   // The objects that its last inputs stand for.
   std::vector<size_t> captures = {};
+  std::string_view message = {};  // The SavedConcreteFunction.
 };
 
 struct SavedObject {

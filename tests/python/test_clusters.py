@@ -165,3 +165,20 @@ def test_a_key_is_private_and_never_replaced(graphshard, tmp_path):
 def test_a_client_names_mistakes_before_it_connects(options, message):
     with pytest.raises(gs.UsageError, match=message):
         gs.shard(abs, np.ones(2), mesh=1, **options)
+
+
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_keras_fits_on_batches_that_workers_read_and_outlives_one(package, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_PACKAGE", package)
+    seen = seen_by("keras_fit", tmp_path)
+    for name in ("files", "python", "by file", "only here", "ours", "backup"):
+        assert seen[name]["difference"] < 1e-4, name
+    # From the client a batch crosses the network once, and half of it once more.
+    assert seen["python"]["traffic"] > 1.5 and seen["only here"]["traffic"] > 0.75
+    assert seen["files"]["traffic"] < 0.25 and seen["by file"]["traffic"] < 1.25
+    assert any("the workers cannot read the dataset" in text for text in seen["warnings"])
+    np.testing.assert_allclose(seen["losses"], seen["losses"][0], rtol=1e-4)
+    for name in ("ours", "backup"):
+        np.testing.assert_allclose(*seen[name]["losses"], rtol=1e-3)
+        assert seen[name]["logged"][:2] == ["0", "1"] and seen[name]["logged"][-1] == "3"
+    assert all(text.startswith("WorkerError") for text in seen["no checkpoint"])

@@ -1,11 +1,13 @@
 """Traces a model in memory, and writes it as a SavedModel."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.saved_model import loader_impl, save
 
 from graphshard.capture.functions import find_functions
 from graphshard.capture.hollow import like_their_model
@@ -14,6 +16,7 @@ from graphshard.capture.state import State, handles_of
 from graphshard.capture.tracing import Trace
 from graphshard.errors import ModelError, UsageError
 from graphshard.runtime.callers import SAVE_REFUSAL
+from graphshard.runtime.checkpoints import SAVER_COLLECTION
 from graphshard.runtime.conventions import write_conventions
 
 
@@ -40,6 +43,7 @@ class Capture:
         concrete = [trace.concrete for trace in self.traces.values()]
         self.state = State(owner if checkpoint is None else checkpoint, concrete)
         self.owner = owner
+        self.is_always_live = any(function.is_always_live for function in functions.values())
 
     def _handles(self) -> list[int]:
         return [h for tracer in self.tracers.values() for h in handles_of(tracer.first.concrete)]
@@ -51,12 +55,44 @@ class Capture:
 
 
 def export(
-    traces: Mapping[str, Trace], state: State, folder: Path, others: Mapping[str, Any] | None = None
+    traces: Mapping[str, Trace],
+    state: State,
+    folder: Path,
+    others: Mapping[str, Any] | None = None,
+    with_values: bool = True,
 ) -> None:
     """`others` are further signatures, which no caller sees."""
     if any(SAVE_REFUSAL in trace.concrete.graph.saving_errors for trace in traces.values()):
         raise ModelError(SAVE_REFUSAL.removeprefix("graphshard: "))
     signatures = {key: trace.concrete for key, trace in traces.items()}
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(state.root, str(folder), {**signatures, **(others or {})}, options)
+    folder.mkdir(parents=True, exist_ok=True)
+    save.save_and_return_nodes(
+        state.root,
+        str(folder),
+        {**signatures, **(others or {})},
+        options,
+        experimental_skip_checkpoint=not with_values,
+    )
     write_conventions(folder, {key: trace.convention for key, trace in traces.items()})
+
+
+@contextlib.contextmanager
+def without_restore(folder: Path) -> Iterator[Any]:
+    """Sets the saver of an export without values aside. Gives its meta graph to change further."""
+    saved = loader_impl.parse_saved_model(str(folder))
+    (meta,) = saved.meta_graphs
+    yield meta
+    meta.collection_def[SAVER_COLLECTION].bytes_list.value.append(
+        meta.saver_def.SerializeToString()
+    )
+    meta.ClearField("saver_def")
+    (folder / "saved_model.pb").write_bytes(saved.SerializeToString())
+    (folder / "fingerprint.pb").unlink(missing_ok=True)
+
+
+def export_program(traces: Mapping[str, Trace], state: State, folder: Path) -> None:
+    """For a session that has the variables already."""
+    export(traces, state, folder, with_values=False)
+    with without_restore(folder):
+        pass

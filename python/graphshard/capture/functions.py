@@ -27,6 +27,8 @@ class Function:
     is_fixed: bool = False
     # The example's TypeSpecs describe a dataset, and so do not bind the caller to their sizes.
     has_dataset: bool = False
+    # Its original follows the shards even if it is hollow, or is given weights from a file.
+    is_always_live: bool = False
 
 
 def is_keras_layer(model: object) -> bool:
@@ -107,6 +109,8 @@ def from_concrete(function: Any) -> Function:
 
 
 def from_callable(function: Any, example: Any, kwargs: Mapping[str, Any]) -> Function:
+    if isinstance(function, Function):
+        return function
     if isinstance(function, ConcreteFunction):
         return from_concrete(function)
     if is_keras_layer(function):

@@ -70,6 +70,15 @@ class HollowVariable(UninitializedVariable):  # type: ignore[misc]
             return super().sparse_read(indices, name)
         return tf.gather(self._read_variable_op(), indices)
 
+    def is_initialized(self, name: str | None = None) -> Any:
+        """TensorFlow's checkpoints silently leave out a variable that is not."""
+        return tf.constant(True) if self._is_hollow_here() else super().is_initialized(name)
+
+    def _restore_from_tensors(self, restored: Any) -> Any:
+        if not self._is_hollow_here():
+            return super()._restore_from_tensors(restored)
+        return self.assign(restored["VARIABLE_VALUE"])
+
     def fill(self) -> None:
         """Makes it an ordinary variable."""
         value, self.source = self._read_variable_op(), None

@@ -2,20 +2,17 @@
 
 import fnmatch
 import json
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.saved_model import loader_impl
 from tensorflow.python.training.saving import saveable_object_util
 
-from graphshard.capture.export import Capture, export
+from graphshard.capture.export import Capture, export, without_restore
 from graphshard.capture.hollow import LIVING, HollowVariable
 from graphshard.capture.value_file import ValueFile
-from graphshard.runtime.checkpoints import SAVER_COLLECTION
 
 INITIALIZER_KEY = "graphshard_initializer"
 # The values of ordinary variables join the initialiser as constants, up to so many bytes.
@@ -97,28 +94,19 @@ def can_initialize_itself(capture: Capture) -> bool:
 def export_hollow(capture: Capture, folder: Path, is_dry_run: bool) -> None:
     """Without weights."""
     if is_dry_run:
-        export(capture.traces, capture.state, folder)
-        shutil.rmtree(folder / "variables")
+        export(capture.traces, capture.state, folder, with_values=False)
     elif can_initialize_itself(capture):
-        export(capture.traces, capture.state, folder, {INITIALIZER_KEY: initializer_of(capture)})
-        shutil.rmtree(folder / "variables")
-        start_from_initializer(folder)
+        initializer = {INITIALIZER_KEY: initializer_of(capture)}
+        export(capture.traces, capture.state, folder, initializer, with_values=False)
+        with without_restore(folder) as meta:
+            run_initializer_on_load(meta)
     else:
         export(capture.traces, capture.state, folder)
         write_values_apart(hollow_variables(capture), folder)
 
 
-def start_from_initializer(folder: Path) -> None:
-    """The init op gets the initialiser. The saver is set aside, as there is nothing to restore."""
-    saved = loader_impl.parse_saved_model(str(folder))
-    (meta,) = saved.meta_graphs
+def run_initializer_on_load(meta: Any) -> None:
     (result,) = meta.signature_def.pop(INITIALIZER_KEY).outputs.values()
     (init_op,) = meta.signature_def["__saved_model_init_op"].outputs.values()
     (node,) = (node for node in meta.graph_def.node if node.name == init_op.name)
     node.input.append("^" + result.name.partition(":")[0])
-    meta.collection_def[SAVER_COLLECTION].bytes_list.value.append(
-        meta.saver_def.SerializeToString()
-    )
-    meta.ClearField("saver_def")
-    (folder / "saved_model.pb").write_bytes(saved.SerializeToString())
-    (folder / "fingerprint.pb").unlink(missing_ok=True)

@@ -78,11 +78,15 @@ def known_name(variable: Any, attribute_path: str) -> str:
     return attribute_path if attribute_path and name.rpartition("/")[2] == "Variable" else name
 
 
+def plain_of(variable: Any) -> Any:
+    """TensorFlow's variable within Keras's."""
+    plain = getattr(variable, "_value", variable)
+    return getattr(plain, "_variable", plain)  # Within Keras 2's mixed precision.
+
+
 def renamed(variable: Any, name: str) -> Any:
     """A plain variable of another name that shares the storage of `variable`."""
-    plain = getattr(variable, "_value", variable)
-    plain = getattr(plain, "_variable", plain)  # Within Keras 2's mixed precision.
-    if not isinstance(plain, BaseResourceVariable):
+    if not isinstance(plain := plain_of(variable), BaseResourceVariable):
         raise ModelError(
             f"the variable '{name}' is a {type(plain).__name__}: make the model outside any "
             "distribution strategy"
@@ -145,6 +149,11 @@ class State:
     def variables(self) -> dict[str, Any]:
         """By their names in the saved model. They share the storage of the user's own."""
         return {name: self._saved[handle] for handle, name in self._unique.items()}
+
+    @property
+    def own_variables(self) -> list[Any]:
+        """The user's, without Keras's wrappers."""
+        return [plain_of(self._owners[handle]) for handle in self._unique]
 
     @property
     def resources(self) -> list[Any]:

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from graphshard import _core, native
-from graphshard.capture.export import export
+from graphshard.capture.export import export_program
 from graphshard.capture.state import State, handles_of
 from graphshard.capture.tracing import Trace
 from graphshard.layouts import exactly
@@ -34,13 +34,12 @@ class Compiler:
         try:
             with Progress("export") as progress:
                 state.include(handles_of(trace.concrete))
-                export({key: trace}, state, original)
-                ends = native.source_of(original), native.destination_of(sharded, link=True)
+                export_program({key: trace}, state, original)
+                ends = native.source_of(original), native.destination_of(sharded)
                 summary = _core.shard(*ends, self._options_for(trace, folder), progress)
             return Addition(sharded, scope), Summary(summary.to_json())
         finally:
-            for weights in (original, sharded / "variables"):
-                shutil.rmtree(weights, ignore_errors=True)
+            shutil.rmtree(original, ignore_errors=True)
 
     def _stage_lines(self) -> list[str]:
         staged = [v for v in self.plan.variables if "stage" in v]
@@ -74,4 +73,5 @@ class Compiler:
             pipeline=self.plan.pipeline or "",
             layouts_file=str(layouts_file) if variables else "",
             layouts=inputs + tables + variables,
+            entries=native.filled(_core.EntryOptions(), batch=str(trace.batch or "")),
         )

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from graphshard.live.sizes import Sizes
 from graphshard.live.turns import when_free
 from graphshard.origin import Origin
 from graphshard.progress import Progress
+from graphshard.runtime.additions import Addition
 from graphshard.runtime.callers import refuse_keras_loop
 from graphshard.runtime.runner import Devices
 from graphshard.runtime.tensorflow_runner import TensorFlowRunner
@@ -75,6 +76,35 @@ class LiveModel(ShardedModel):
                 running.programs.replicas.prepare_to_close()
         super().close()
 
+    @property
+    def programs(self) -> Programs:
+        """Loads the model."""
+        return self._live().programs
+
+    def first_entry(self, key: str) -> tuple[Entry, Trace]:
+        assert self._original
+        return self._live().entries[key], self._original[0].traces[key]
+
+    def add_entry(
+        self, key: str, trace: Trace, edit: Callable[[Addition], None] | None = None
+    ) -> Entry:
+        """Another program on the same variables. `edit` may change it before it is loaded."""
+        programs, scope = self.programs, self.programs.new_scope()
+        plan: Summary = self.plan
+        if self._original and trace is self._original[0].traces.get(key):
+            addition = Addition(self.path, scope)
+        else:
+            addition, plan = self._compiler.compile(key, trace, programs.state, scope)
+        if edit:
+            edit(addition)
+        self._offload.add(programs.state.variables.values())
+        with Progress("load"):
+            return programs.added_entry(key, trace, addition, plan)
+
+    @functools.cached_property
+    def _endpoints(self) -> Sequence[Any]:
+        return ()
+
     def _live(self) -> LiveRunning:
         running = self._running or self._start()
         assert isinstance(running, LiveRunning)
@@ -86,7 +116,7 @@ class LiveModel(ShardedModel):
         refuse_keras_loop(self, entry.written)
         if key not in live.sizes:
             return entry.call(replicas, live.conventions[key].inputs_of(args, kwargs), self)
-        build = functools.partial(self._build, key)
+        build = functools.partial(self.add_entry, key)
         entry, convention, inputs = live.sizes[key].find(args, kwargs, build)
         return convention.result_of(entry.call(replicas, inputs, self))
 
@@ -122,10 +152,3 @@ class LiveModel(ShardedModel):
         # At exit nothing is left to read the original.
         weakref.finalize(self, programs.replicas.close_when_collected).atexit = False
         return LiveRunning(running.runner, running.conventions, programs, entries, sizes)
-
-    def _build(self, key: str, trace: Trace) -> Entry:
-        programs = self._live().programs
-        addition, plan = self._compiler.compile(key, trace, programs.state, programs.new_scope())
-        self._offload.add(programs.state.variables.values())
-        with Progress("load"):
-            return programs.added_entry(key, trace, addition, plan)

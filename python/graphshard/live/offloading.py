@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework.ops import EagerTensor
 
+from graphshard.capture.hollow import hollow_among
 from graphshard.live import handles
 from graphshard.live.originals import moving
 from graphshard.live.turns import turn
@@ -56,7 +57,7 @@ class Offload:
             for variable in variables:
                 if known := OFFLOADED.get(id(variable.handle)):
                     self._hold(known)
-                elif id(variable.handle) not in pinned:
+                elif id(variable.handle) not in pinned and not hollow_among([id(variable.handle)]):
                     self._take_off_gpu(variable)
 
     @contextlib.contextmanager

@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
+from graphshard.capture.hollow import HollowVariable, hollow_among
 from graphshard.devices import all_nodes
 from graphshard.errors import ModelError
 from graphshard.runtime.places import Place, Places, Value
@@ -57,6 +58,8 @@ class Original(abc.ABC):
         # The replica that may have a newer value.
         self.writer: Any = None
         self.is_in_checkpoints = True
+        # Whether any use of it first fetches the writer's value: see lazy.py.
+        self.is_lazy = False
         self._lent: Any = None
 
     @abc.abstractmethod
@@ -86,10 +89,17 @@ class Original(abc.ABC):
     def is_same(self, first: Value, second: Value) -> bool:
         return are_equal(first, second)
 
+    def has(self, value: Value) -> bool:
+        return self.is_same(value, self.value())
+
     @property
     def size(self) -> int:
         """In bytes, where that is known."""
         return 0
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
 
 
 class Variable(Original):
@@ -108,6 +118,10 @@ class Variable(Original):
     @property
     def size(self) -> int:
         return int(self._held.shape.num_elements() * self._held.dtype.size)
+
+    @property
+    def is_trainable(self) -> bool:
+        return bool(self.variable.trainable)
 
     def place_in(self, places: Places, name: str) -> Place:
         return places.of_variable(name, self.variable)
@@ -164,6 +178,53 @@ class Variable(Original):
         self.address = address_of(self._held) if self.is_addressable else None
 
 
+class Hollow(Original):
+    """Its value is an initialiser or a file. It is always lazy, so both sides never change."""
+
+    def __init__(self, name: str, variable: Any, hollow: HollowVariable) -> None:
+        super().__init__(name, variable.handle)
+        self._variable, self._hollow, self._source = variable, hollow, hollow.source
+
+    @property
+    def size(self) -> int:
+        return int(self._variable.shape.num_elements() * self._variable.dtype.size)
+
+    @property
+    def is_trainable(self) -> bool:
+        return bool(self._variable.trainable)
+
+    @property
+    def is_drawn(self) -> bool:
+        return self._hollow.is_drawn
+
+    def place_in(self, places: Places, name: str) -> Place:
+        return places.of_variable(name, self._variable)
+
+    def look(self) -> None:
+        self.version += self._source is not self._hollow.source
+        self._source = self._hollow.source
+
+    def value(self) -> Value:
+        value = as_array(self._hollow.read_value())
+        self._source = self._hollow.source  # Drawing may fix the value, which is no change.
+        return (value,)
+
+    def has(self, value: Value) -> bool:
+        """To know would cost as much as to store it."""
+        return False
+
+    def store(self, value: Value) -> None:
+        self._hollow.assign(value[0])
+        self._source = self._hollow.source
+
+    def lend(self, writer: Any) -> None:
+        self.look()
+        self.writer = writer
+
+    def lent_value(self) -> Value:
+        return self.value()
+
+
 class Table(Original):
     """A mutable table shows no sign of a change, so each look compares all of it."""
 
@@ -217,8 +278,11 @@ KNOWN: weakref.WeakValueDictionary[int, Original] = weakref.WeakValueDictionary(
 
 
 def original_of_variable(name: str, variable: Any) -> Original:
-    key = id(variable.handle)
-    return KNOWN.get(key) or KNOWN.setdefault(key, Variable(name, variable))
+    if known := KNOWN.get(key := id(variable.handle)):
+        return known
+    hollow = hollow_among([key])
+    new = Hollow(name, variable, hollow[0]) if hollow else Variable(name, variable)
+    return KNOWN.setdefault(key, new)
 
 
 @contextlib.contextmanager

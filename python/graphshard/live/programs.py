@@ -5,9 +5,11 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from graphshard.capture.checkpoint_keys import CheckpointContents
 from graphshard.capture.state import State, handles_of
 from graphshard.capture.tracing import Trace
 from graphshard.live.originals import (
+    Hollow,
     Original,
     Table,
     Variable,
@@ -18,7 +20,9 @@ from graphshard.live.replicas import Access, Replica, Replicas, bring_up_to_date
 from graphshard.live.turns import turn
 from graphshard.runtime.additions import Addition
 from graphshard.runtime.callers import refuse_shared_state, written_handles
+from graphshard.runtime.checkpoints import untracked_keys_missing
 from graphshard.runtime.places import Place, Places
+from graphshard.runtime.snapshots import Snapshot, Snapshots
 from graphshard.runtime.tensorflow_runner import TensorFlowRunner
 from graphshard.summaries import Summary
 
@@ -42,11 +46,15 @@ def is_scalar(original: Original) -> bool:
 class FirstValues:
     """The versions of the originals that a model is about to be exported with."""
 
-    def __init__(self, state: State) -> None:
-        self.originals = originals_of(state)
+    def __init__(self, state: State, takes_weights: bool = False) -> None:
+        self.originals, self._takes_weights = originals_of(state), takes_weights
         with turn():
             bring_up_to_date(self.originals.values())
             self.versions = {original: original.version for original in self.originals.values()}
+
+    def is_replaced(self, original: Original) -> bool:
+        """Whether the output may begin with another value: from a file, or drawn on the shards."""
+        return self._takes_weights or (isinstance(original, Hollow) and original.is_drawn)
 
     @property
     def are_current(self) -> bool:
@@ -94,8 +102,16 @@ class Programs:
         for replica in self._first.values():
             if replica.original.is_in_checkpoints:
                 replica.version = first.versions[replica.original]
+                if first.is_replaced(replica.original):
+                    with turn():
+                        replica.original.lend(replica)
         # The program whose saver serves, and its scope.
         self._saved, self._saver_scope = self._first, ""
+        self._snapshots = Snapshots(runner)
+
+    @property
+    def originals(self) -> list[Original]:
+        return [replica.original for replica in self._saved.values()]
 
     def new_scope(self) -> str:
         return f"sizes_{next(self._numbers)}"
@@ -123,9 +139,19 @@ class Programs:
         with self.replicas.using(Access(self._saver_scope, self._saved.values())):
             self.replicas.runner.save(prefix)
 
+    def snapshot(self) -> Snapshot:
+        """What `save` would write now. The original's tables must be up to date."""
+        with self.replicas.using(Access(self._saver_scope, self._saved.values())):
+            contents = CheckpointContents.of(self.state)
+            variables = {
+                key: (self._saved[id(variable.handle)].place, variable.shape)
+                for key, variable in contents.variables.items()
+            }
+            return self._snapshots.take(variables, contents.tensors)
+
     def restore(self, prefix: str) -> None:
         runner, saved = self.replicas.runner, self._saved
-        missing = runner.keys_missing_from(prefix)
+        missing = untracked_keys_missing(prefix, CheckpointContents.of(self.state).entries)
         self.replicas.recover()
         unsure = self.state.untracked if missing else set()
         kept = [r for h, r in saved.items() if h in unsure or not r.original.is_in_checkpoints]

@@ -23,6 +23,8 @@ from graphshard.runtime.tensorflow_runner import TensorFlowRunner
 # The host holds about this much of the values at a time.
 BATCH_BYTES = 256 << 20
 MOST_NAMES = 3
+SMALL_BYTES = 4096
+READS_BEFORE_SWEEP = 2
 
 
 @dataclasses.dataclass(eq=False)
@@ -88,7 +90,7 @@ def conflict_text(conflicts: Sequence[Replica]) -> str:
 def store(writers: Sequence[Replica]) -> None:
     for replica, value in values_of([r for r in writers if r.original.writer is r]):
         original = replica.original
-        if not original.is_same(value, original.value()):
+        if not original.has(value):
             original.store(value)
             original.version += 1
         replica.version = original.version
@@ -140,6 +142,8 @@ class Replicas:
         self.runner, self.calls = runner, Calls()
         self._all: list[Replica] = []
         self._is_closed = False
+        # Of large variables, by lazy originals, since the last call.
+        self._reads = 0
 
     def add(self, original: Original, place: Place, version: int = -1) -> Replica:
         self._all.append(replica := Replica(self, original, place, version))
@@ -151,6 +155,7 @@ class Replicas:
         try:
             with turn():
                 self._prepare(access)
+                self._reads = 0
                 # Beforehand, as a call that fails may have written too.
                 for replica in access.written:
                     if replica.original.writer is None:
@@ -191,6 +196,26 @@ class Replicas:
                 if replica.original.writer is replica:
                     replica.original.take_back()
                 replica.version = -1
+
+    def go_on_from_originals(self) -> None:
+        """After a failure, for a caller who knows that the originals have all that matters."""
+        self.recover()
+        self.runner.expect_values()
+
+    def read_with(self, wanted: Replica) -> list[Original]:
+        """What to fetch along with one value. TensorFlow plans anew for each set that it fetches.
+
+        All small ones go together. After a few large ones, the rest will probably be read too.
+        """
+        writers = [r.original for r in self._all if r.original.writer is r]
+        if wanted.original.size <= SMALL_BYTES:
+            return [original for original in writers if original.size <= SMALL_BYTES]
+        self._reads += 1
+        if self._reads <= READS_BEFORE_SWEEP:
+            return [wanted.original]
+        at, kind = writers.index(wanted.original), wanted.original.is_trainable
+        alike = (o.writer for o in writers[at:] + writers[:at] if o.is_trainable == kind)
+        return [replica.original for replica in next(batches_of(alike))]
 
     def write_back(self, keep: str | None = None, only: Collection[Replica] | None = None) -> None:
         with self.alone():

@@ -14,13 +14,17 @@ POSTPONED = collections.deque[Callable[[], None]]()
 
 @contextlib.contextmanager
 def turn() -> Iterator[None]:
-    was_inside, THREAD.is_inside = getattr(THREAD, "is_inside", False), True
+    was_inside, THREAD.is_inside = is_in_turn(), True
     try:
         with CHANGED, context.eager_mode():
             yield
     finally:
         THREAD.is_inside = was_inside
         run_postponed()
+
+
+def is_in_turn() -> bool:
+    return getattr(THREAD, "is_inside", False)
 
 
 def when_free(work: Callable[[], None]) -> None:
@@ -30,7 +34,7 @@ def when_free(work: Callable[[], None]) -> None:
 
 
 def run_postponed() -> None:
-    while POSTPONED and not getattr(THREAD, "is_inside", False) and CHANGED.acquire(False):
+    while POSTPONED and not is_in_turn() and CHANGED.acquire(False):
         try:
             with turn():
                 if POSTPONED:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
 from graphshard.devices import all_nodes
-from graphshard.runtime.checkpoints import first_entries
+from graphshard.runtime.checkpoints import saver_of
 from graphshard.runtime.places import OF_DEVICE
 
 # The table in which a sharded model's seeded ops keep their places.
@@ -40,13 +40,12 @@ def rename_functions(graph: Any, prefix: str) -> None:
 
 
 class Addition:
-    """Its checkpoint is not read: whoever calls it gives its variables their values."""
+    """No checkpoint of it is read: whoever calls it gives its variables their values."""
 
     def __init__(self, folder: Path, scope: str) -> None:
         self.scope, self._tags = scope, [tf.saved_model.SERVING]
         self._loader = loader_impl.SavedModelLoader(str(folder))
         self.meta = self._loader.get_meta_graph_def_from_tags(self._tags)
-        self.entries = first_entries(folder, self.meta)
         rename_functions(self.meta.graph_def, f"{scope}_")
 
     @property
@@ -62,7 +61,7 @@ class Addition:
 
     @property
     def saver(self) -> Any:
-        own, names = self.meta.saver_def, ("filename_tensor", "save_tensor", "restore_op")
+        own, names = saver_of(self.meta), ("filename_tensor", "save_tensor", "restore_op")
         return type(own)(
             **{f"{n}_name": f"{self.scope}/{getattr(own, f'{n}_name')}" for n in names}
         )

@@ -105,7 +105,8 @@ def refuse_keras_loop(sharded: object, written: Collection[int]) -> None:
         if any(owner is sharded for owner in owners) or changes_model(model, written):
             raise refusal(
                 f"Keras's {loop}() cannot run a sharded step, as its logs and "
-                "callbacks would not see what the step changes. Call the step in a loop of your own"
+                "callbacks would not see what the step changes. Use graphshard.distribute(model), "
+                "or call the step in a loop of your own"
             )
 
 

@@ -75,6 +75,16 @@ def replacing(prefix: Path) -> Iterator[Path]:
         sync(path.parent)
 
 
+def remove(prefixes: list[Path], latest: Path) -> None:
+    """They lie beside `latest`. The index goes first, so that no reader finds a part of one."""
+    for prefix in prefixes:
+        for file in (ending(prefix, ".index"), *present_data_files(prefix)):
+            file.unlink(missing_ok=True)
+    if prefixes:
+        folder = latest.parent
+        write_state(read_state(folder), latest, folder / f"{STAGING}{STATE_FILE}")
+
+
 def install_v1(files: list[Path], staged: Path, prefix: Path) -> None:
     """Each file of TensorFlow's first format is complete by itself."""
     for file in files:

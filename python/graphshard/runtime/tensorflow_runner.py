@@ -5,7 +5,7 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,12 @@ class TensorFlowRunner:
             if self._session.has_state:
                 forbid_saving_caller()
         results = call_undifferentiated(function, list(map(tf.convert_to_tensor, values)), weights)
-        return dict(tf.nest.pack_sequence_as(signature.structure, results, expand_composites=True))
+        outputs = tf.nest.pack_sequence_as(signature.structure, results, expand_composites=True)
+        for name, tensor in () if tf.executing_eagerly() else outputs.items():
+            # Keras builds the next layer from it, and none is inferred through a sharded graph.
+            if (info := self._definitions[key].outputs[name]).name and info.tensor_shape.dim:
+                tensor.set_shape(info.tensor_shape)
+        return dict(outputs)
 
     def run(self, key: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
         self._make_ready()
@@ -127,20 +132,12 @@ class TensorFlowRunner:
         self._run_saver(self._saver.save_tensor_name, prefix)
 
     def restore(self, prefix: str) -> None:
-        missing = self.keys_missing_from(prefix)
+        missing = checkpoints.untracked_keys_missing(prefix, self._wanted_entries())
         self.recover()
         self.restore_checked(prefix, missing)
 
-    def keys_missing_from(self, prefix: str) -> list[str]:
-        """Those that a restore can do without. Raises ModelError unless the checkpoint fits."""
-        if self._entries is None:
-            self.recover()
-            with Scratch() as scratch:
-                self._run_saver(self._saver.save_tensor_name, own := str(scratch.path / "own"))
-                self._entries = checkpoints.entries_of(own)
-        return checkpoints.untracked_keys_missing(prefix, self._entries)
-
     def restore_checked(self, prefix: str, missing: Sequence[str]) -> None:
+        """`missing` are the keys that it lacks and can do without."""
         with Scratch() as scratch:
             source = prefix
             if missing:
@@ -157,6 +154,23 @@ class TensorFlowRunner:
                 raise ModelError(f"{prefix}: the checkpoint is damaged: {error.message}") from error
         self._has_lost_values = False
 
+    @property
+    def has_failed(self) -> bool:
+        """On a cluster. A call that was cancelled may yet change variables, and spoil a restore."""
+        return bool(
+            self._devices.cluster and (self._is_half_loaded or self._session.has_lost_touch)
+        )
+
+    def expect_values(self) -> None:
+        """After `recover`, in place of a restore: the caller will write every variable."""
+        self._has_lost_values = False
+
+    @contextlib.contextmanager
+    def growing(self) -> Iterator[Any]:
+        """Gives the session, with its graph as the default. `recover` makes another."""
+        with self._lock, self._session.graph.as_default():
+            yield self._session
+
     def has_lost_a_worker(self) -> bool:
         """Whether one has died, with its variables. Raises WorkerError if one is frozen."""
         return bool(self._devices.cluster and self._session.is_lost())
@@ -164,7 +178,7 @@ class TensorFlowRunner:
     def recover(self) -> bool:
         """Loads the model anew if a cluster has failed it. A restore must then follow."""
         with self._lock:
-            if not (self._devices.cluster and (self._has_failed or self.has_lost_a_worker())):
+            if not (self._devices.cluster and (self.has_failed or self.has_lost_a_worker())):
                 return False
             # It waits for the workers, and until they are there nothing is given up.
             session = self._new_session()
@@ -180,7 +194,7 @@ class TensorFlowRunner:
             self._additions.append(addition)
             self._definitions |= addition.definitions
             if with_saver:
-                self._saver, self._entries = addition.saver, addition.entries
+                self._saver = addition.saver
 
     def read(self, places: Sequence[Place]) -> list[Value]:
         """The value of each variable or table, gathered. No call may be changing them."""
@@ -199,11 +213,6 @@ class TensorFlowRunner:
     @property
     def _has_values(self) -> bool:
         return self.has_saver and self._entries != {}
-
-    @property
-    def _has_failed(self) -> bool:
-        """A call that was cancelled may yet change variables, and so spoil a restore."""
-        return self._is_half_loaded or self._session.has_lost_touch
 
     def _new_session(self) -> Any:
         devices = self._devices
@@ -248,11 +257,19 @@ class TensorFlowRunner:
                     self._signatures[form] = Signature(self._session, self._definitions[key], names)
         return self._signatures[form]
 
+    def _wanted_entries(self) -> dict[str, checkpoints.Entry]:
+        if self._entries is None:
+            self.recover()
+            with Scratch() as scratch:
+                self._run_saver(self._saver.save_tensor_name, own := str(scratch.path / "own"))
+                self._entries = checkpoints.entries_of(own)
+        return self._entries
+
     def _run_saver(self, name: str, prefix: str) -> None:
         self.evaluate([name], {self._saver.filename_tensor_name: prefix})
 
     def _make_ready(self) -> None:
-        if self._devices.cluster and not self._has_values and self._has_failed:
+        if self.has_failed and not self._has_values:
             self.recover()
         self._require_values()
 

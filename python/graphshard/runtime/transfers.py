@@ -33,6 +33,11 @@ class Nodes:
             node.attr[key].type = number
         return node
 
+    def constant(self, value: Any, device: str, dtype: Any) -> str:
+        node = self.add("Const", device, dtype=dtype.as_datatype_enum)
+        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, dtype))
+        return str(node.name)
+
     def variable(self, place: VariablePlace, device: str, ending: str) -> str:
         node = self.add("VarHandleOp", device, dtype=place.dtype.as_datatype_enum)
         node.attr["shared_name"].s = (place.name + ending).encode()
@@ -41,12 +46,9 @@ class Nodes:
 
     def table(self, place: TablePlace, own: Any) -> tuple[str, str, int, int]:
         """One part's handle, its device, and the types of its keys and its values."""
-        operands = []
         keys, values = own.attr["key_dtype"].type, own.attr["value_dtype"].type
-        for operand in place.operands:
-            operands.append(constant := self.add("Const", own.device, dtype=keys))
-            constant.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(operand, tf.as_dtype(keys)))
-        node = self.add(own.op, own.device, *(operand.name for operand in operands))
+        operands = [self.constant(x, own.device, tf.as_dtype(keys)) for x in place.operands]
+        node = self.add(own.op, own.device, *operands)
         for key in own.attr:
             if not key.startswith("_"):
                 node.attr[key].CopyFrom(own.attr[key])

@@ -171,7 +171,7 @@ class TensorflowBackend : public Backend {
       notes.insert(
           notes.begin(),
           "the object graph is not kept, as it would put all variables on one device: call the "
-          "model through .signatures");
+          "model through .signatures, or open it with graphshard.load");
     }
     return notes;
   }
