@@ -45,7 +45,7 @@ def seconds_to_start(size: str, way: str) -> float:
     graphshard.use_cpu_devices(2)
     rows, ends = batches(size).take(1), []
     note = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
     )
     start = time.perf_counter()
     compiled(size, way).fit(rows, verbose=0, shuffle=False, callbacks=[note])
