@@ -2,6 +2,7 @@
 
 import importlib
 
+import gpus
 import keras
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import tensorflow as tf
 from fitting import FIT, X, Y, alike, assert_alike, both_versions, classifier, compiled, fits
 
 import graphshard as gs
+from graphshard.simulator.activity import HOST
 
 
 @both_versions
@@ -224,3 +226,23 @@ def test_another_backend_is_refused(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
     with pytest.raises(gs.UsageError, match="KERAS_BACKEND=tensorflow"):
         gs.distribute(model, mesh=2)
+
+
+def a_later_step_on_gpus():
+    k, steps = keras, []
+    model = k.Sequential([k.Input((256,)), k.layers.Dense(1024), k.layers.Dense(256)])
+    model.compile("adam", "mse", jit_compile=False)
+    gs.distribute(model, mesh=4, shard_weights=True, devices="gpu")
+    note = k.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: steps.append(gpus.take_activity())
+    )
+    x = np.ones((32, 256), "f4")
+    model.fit(x, x, batch_size=8, verbose=0, callbacks=[note])
+    return steps[2]
+
+
+def test_on_gpus_no_weight_passes_through_the_host():
+    activity = gpus.in_child_with_gpus(a_later_step_on_gpus, gpus=4)
+    assert {kernel.gpu for kernel in activity.kernels if "MatMul" in kernel.op} == {0, 1, 2, 3}
+    assert sum(copy[2] for copy in activity.copies if HOST in copy[:2]) < 100_000
+    assert activity.peaks[0] < 2 * activity.peaks[1]

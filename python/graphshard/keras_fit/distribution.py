@@ -52,6 +52,8 @@ def distribute(model: Any, example_inputs: Any = None, **options: Any) -> "Distr
         raise UsageError(f"distribute takes the keywords of shard: it {error}") from None
     if given := [name for name in OF_SAVED_MODELS if options.get(name)]:
         raise UsageError(f"{given[0]}= goes with shard; distribute shards the model's own steps")
+    if options.get("emit", "tensorflow") != "tensorflow":
+        raise UsageError("emit= goes with shard; Keras's loops run on TensorFlow")
     check_target(options)
     return Distribution(model, example_inputs, options)
 

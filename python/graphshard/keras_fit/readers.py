@@ -116,7 +116,7 @@ class Readers:
             names.clears.append(tf.raw_ops.MapClear(dtypes=types, shared_name=self.stage).name)
             batch = tf.raw_ops.IteratorGetNextAsOptional(iterator=iterator, **self._form)
             is_there = tf.raw_ops.OptionalHasValue(optional=batch)
-            parts = tf.cond(is_there, lambda: self._parts_of(batch), self._empty_parts, strict=True)
+            parts = tf.cond(is_there, lambda: self._parts_of(batch), self._empty_parts)
             with tf.control_dependencies([self._on_stage(tf.raw_ops.MapStage, values=parts)]):
                 names.own.append(
                     tf.concat([[tf.cast(is_there, tf.uint8)], fingerprint(parts)], 0).name

@@ -9,7 +9,7 @@ from pathlib import Path
 from cluster_runs import outcome, run
 from examples.local_cluster import Workers, stop, write_cluster
 
-WIDTH, ROWS, BATCH = 4096, 128, 32
+WIDTH, ROWS, BATCH = 4096, 512, 128
 
 
 def loopback_bytes():
@@ -55,7 +55,7 @@ def with_workers(cluster, workers):
         """Notes the bytes on the network in a later step, as a share of a batch's."""
         counts = []
         count = k.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_: counts.append(loopback_bytes())
+            on_train_batch_end=lambda batch, logs: counts.append(loopback_bytes())
         )
         histories = [
             each.fit(
@@ -122,11 +122,13 @@ def with_workers(cluster, workers):
             "losses": [history["loss"], want],
             "logged": [line[0] for line in Path(f"{name}.csv").read_text().splitlines()[1:]],
         }
+    # What Keras's BackupAndRestore leaves behind would spoil any later `fit`.
+    vars(model).update(_training_state=None, _initial_epoch=None)
     model.fit(rows, verbose=0)
     workers.restart(1)
     seen["no checkpoint"] = [
-        outcome(lambda: model.fit(rows, verbose=0)),
-        outcome(model.get_weights),
+        outcome(lambda: repr(model.fit(rows, verbose=0))),
+        outcome(lambda: repr(model.get_weights())),
     ]
     return seen
 
