@@ -17,6 +17,7 @@ recompute  memory and time of a transformer's and a ResNet's step with --recompu
 planning   --auto on 24 layers for 8 devices, and on 175 billion parameters for 1,024
 estimates  estimated memory and time of many plans, against what TensorFlow takes
 fit        Keras's `fit` on 2 devices, against plain Keras and MirroredStrategy
+stablehlo  a step with --emit stablehlo, against JAX by hand and against TensorFlow's output
 tokens     a token of distilgpt2's `generate` on 2 devices, against the original
 weights    memory for sharding a Llama of 2 GB from safetensors, against an idle TensorFlow
 
@@ -29,7 +30,19 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench import estimates, fit, gpus, growth, memory, models, planning, recompute, speed, table
+from bench import (
+    estimates,
+    fit,
+    gpus,
+    growth,
+    memory,
+    models,
+    planning,
+    recompute,
+    speed,
+    stablehlo,
+    table,
+)
 from bench.inputs import REWRITES, Inputs
 
 USUAL = {
@@ -49,6 +62,7 @@ BENCHMARKS = USUAL | {
     "planning": planning.planning_time,
     "estimates": estimates.estimate_accuracy,
     "fit": fit.fit_time,
+    "stablehlo": stablehlo.step_time,
     "tokens": models.token_time,
     "weights": models.import_memory,
 }

@@ -1,13 +1,17 @@
 """The training step of examples/transformer.py in JAX, for Shardy and XLA to partition."""
 
 import functools
+from collections.abc import Callable
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import graphshard
 from bench.tasks.steps import split_dimension
+from bench.tasks.timing import median_seconds
 from examples import transformer
 from examples.transformer import Sizes, Tensor
 
@@ -45,8 +49,7 @@ def step(sizes: Sizes, state: State, inputs: dict[str, Tensor]) -> tuple[State, 
     return (w, means, squares, steps), loss
 
 
-def compile_step(given_sizes: dict[str, int], data: int, model: int) -> None:
-    """XLA logs the time of each of its passes."""
+def compiled_step(given_sizes: dict[str, int], data: int, model: int) -> tuple[Tensor, State]:
     jax.config.update("jax_num_cpu_devices", data * model)
     mesh = Mesh(np.array(jax.devices()).reshape(data, model), ("data", "model"))
 
@@ -65,4 +68,33 @@ def compile_step(given_sizes: dict[str, int], data: int, model: int) -> None:
     jitted = jax.jit(
         functools.partial(step, sizes), out_shardings=(shardings, along(None)), donate_argnums=0
     )
-    jitted.lower(state, inputs).compile()
+    return jitted.lower(state, inputs).compile(), state
+
+
+def compile_step(given_sizes: dict[str, int], data: int, model: int) -> None:
+    """XLA logs the time of each of its passes."""
+    compiled_step(given_sizes, data, model)
+
+
+def steady_steps(
+    given_sizes: dict[str, int], data: int, model: int, stablehlo: str, for_tensorflow: str
+) -> list[float]:
+    """Of our StableHLO, of this file's step, and of our output for TensorFlow. All take NumPy."""
+    transformer.use_virtual_cpus(data * model)
+    own, state = compiled_step(given_sizes, data, model)
+    ours, inputs = graphshard.load(stablehlo), transformer.batch(Sizes(**given_sizes))
+
+    def by_hand() -> float:
+        nonlocal state
+        state, loss = own(state, inputs)
+        return float(loss)
+
+    steps: list[Callable[[], float]] = [
+        lambda: float(ours(**inputs)["loss"]),
+        by_hand,
+        functools.partial(transformer.load_step(Path(for_tensorflow)), inputs),
+    ]
+    seconds = median_seconds(steps)
+    losses = [each() for each in steps]
+    np.testing.assert_allclose(losses, losses[0], rtol=1e-2)
+    return seconds

@@ -9,3 +9,4 @@
 #include "graphshard/op_list.h"
 #include "graphshard/opt.h"
 #include "graphshard/shard.h"
+#include "graphshard/stablehlo.h"

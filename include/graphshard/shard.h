@@ -79,6 +79,8 @@ struct ShardOptions {
   // "VARIABLE=TENSOR", where a checkpoint of safetensors has other names than the model. Each `*`
   // of the second stands for what that of the first matched. ".T" after it transposes the tensor.
   std::vector<std::string> weight_names = {};
+  // "tensorflow", or "stablehlo" for a folder that JAX runs.
+  std::string emit = "tensorflow";
 };
 
 struct ShardSummary {

@@ -1,6 +1,7 @@
 // graphshard._core: the structs and functions of include/graphshard, field for field.
 // python/graphshard/_core.pyi repeats them for type checkers.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -11,6 +12,7 @@
 #include "graphshard/lower.h"
 #include "graphshard/opt.h"
 #include "graphshard/shard.h"
+#include "graphshard/stablehlo.h"
 
 namespace graphshard {
 namespace {
@@ -111,6 +113,7 @@ void bind_shard(nb::module_& module) {
       .def_rw("recompute", &ShardOptions::recompute)
       .def_rw("pipeline", &ShardOptions::pipeline)
       .def_rw("auto_plan", &ShardOptions::auto_plan)
+      .def_rw("emit", &ShardOptions::emit)
       .def_rw("goal", &ShardOptions::goal)
       .def_rw("weight_names", &ShardOptions::weight_names)
       .def_rw("memory", &ShardOptions::memory)
@@ -166,6 +169,21 @@ void bind_cluster(nb::module_& module) {
   module.def("read_cluster", read_cluster, nb::call_guard<nb::gil_scoped_release>());
 }
 
+void bind_stablehlo(nb::module_& module) {
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  module.def("specialize", specialize, Released());
+  module.def("describe_checkpoint", describe_checkpoint, Released());
+  module.def("encode_checkpoint_index", [](const std::string& described) {
+    const std::string index = encode_checkpoint_index(described);
+    return nb::bytes(index.data(), index.size());
+  });
+  module.def("checkpoint_checksum", [](const Bytes& bytes) {
+    const nb::gil_scoped_release released;
+    return checkpoint_checksum({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  });
+}
+
 void bind_core(nb::module_& module) {
   // A traceback that outlives the interpreter may hold options; that is no leak to warn of.
   nb::set_leak_warnings(false);
@@ -176,6 +194,7 @@ void bind_core(nb::module_& module) {
   bind_lower(module);
   bind_opt(module);
   bind_cluster(module);
+  bind_stablehlo(module);
   bind_summary<Inspection>(module, "Inspection");
   module.def("inspect", inspect, nb::call_guard<nb::gil_scoped_release>());
 }

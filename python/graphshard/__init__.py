@@ -10,7 +10,14 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING
 
-from graphshard.errors import DeviceError, Error, ModelError, UsageError, VerificationError
+from graphshard.errors import (
+    CallError,
+    DeviceError,
+    Error,
+    ModelError,
+    UsageError,
+    VerificationError,
+)
 
 if TYPE_CHECKING:
     from graphshard.capture.hollow import shapes_only
@@ -27,6 +34,7 @@ if TYPE_CHECKING:
     __version__: str
 
 __all__ = [
+    "CallError",
     "DeviceError",
     "Distribution",
     "Error",

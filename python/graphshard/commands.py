@@ -15,6 +15,8 @@ from graphshard.runtime.runner import Devices
 from graphshard.scratch import Scratch
 from graphshard.sharded_model import LoadedModel, ShardedModel
 from graphshard.summaries import Summary
+from graphshard.xla.manifest import is_stablehlo_folder
+from graphshard.xla.model import StablehloModel
 
 
 def load(
@@ -27,9 +29,17 @@ def load(
 ) -> ShardedModel:
     """Loads a sharded SavedModel onto the devices of this process, or onto a cluster's workers.
 
+    A folder of StableHLO goes onto JAX's devices, and needs no TensorFlow.
+
     `key` is the file of `graphshard keygen`. `timeout` is the seconds for which a worker may give
     no sign of life, by default 30. Raises DeviceError if the devices are too few.
     """
+    if is_stablehlo_folder(path):
+        if cluster or key or timeout or tags:
+            raise UsageError(
+                "StableHLO takes no tags, cluster, key or timeout: jax.distributed joins hosts"
+            )
+        return StablehloModel(Path(path).absolute()).started()
     found = inspect(path, tags=tags)
     if found.format != "SavedModel":
         raise UsageError(f"{os.fspath(path)} is a {found.format}, and load takes a SavedModel")

@@ -19,6 +19,10 @@ class DeviceError(Error, RuntimeError):
     """The process lacks devices that a model needs."""
 
 
+class CallError(Error, RuntimeError):
+    """A call of a StableHLO model has failed, as one of the original would."""
+
+
 class VerificationError(Error):
     """Two models differ, or cannot be shown to agree. `report` has the details."""
 

@@ -15,9 +15,11 @@ from graphshard.file_names import local_path, refuse_folder_as_prefix, refuse_fo
 from graphshard.native import Names, PathLike, convert, destination_of, inspection_of, source_of
 from graphshard.origin import DEFAULT_KEY, Origin
 from graphshard.progress import Progress
+from graphshard.runtime.checkpoint_files import replacing, sync
 from graphshard.runtime.runner import Convention, Devices, Runner, open_runner
 from graphshard.scratch import Scratch
 from graphshard.summaries import Summary
+from graphshard.xla.manifest import MANIFEST_FILE
 
 if TYPE_CHECKING:
     from graphshard.runtime.endpoints import Endpoint
@@ -31,9 +33,8 @@ class Running:
 
 def identity_of(path: Path | None) -> tuple[int, int] | None:
     """Changes when the model in that folder is replaced."""
-    if path is None or not (file := path / "saved_model.pb").exists():
-        return None
-    return file.stat().st_ino, file.stat().st_mtime_ns
+    files = [path / name for name in ("saved_model.pb", MANIFEST_FILE)] if path else []
+    return next(((f.stat().st_ino, f.stat().st_mtime_ns) for f in files if f.exists()), None)
 
 
 class ShardedModel:
@@ -136,8 +137,6 @@ class ShardedModel:
                     self._save(checkpoint := scratch.path / "variables")
             convert(source_of(self.path, checkpoint, self._found.tags), destination_of(path, force))
         if checkpoint:  # Nothing else may have these values.
-            from graphshard.runtime.checkpoint_files import sync
-
             for written in (*Path(path).rglob("*"), Path(path), Path(path).absolute().parent):
                 sync(written)
 
@@ -151,10 +150,7 @@ class ShardedModel:
         refuse_foreign_format(full, "a TensorFlow checkpoint")
         refuse_folder_as_prefix(os.fspath(prefix))
         self._require_saver()
-        from graphshard.runtime.checkpoint_files import replacing
-
-        with Progress("save"), replacing(full) as staged:
-            self._save(staged)
+        self._save_as_latest(full)
         return os.fspath(prefix)
 
     def restore(self, checkpoint: PathLike) -> None:
@@ -166,10 +162,8 @@ class ShardedModel:
             )
         prefix = local_path(checkpoint, "restore")
         self._require_saver()
-        if not Path(f"{prefix}.index").exists():  # It may name a folder, or one of the files.
-            prefix = Path(inspection_of(source_of(self.path, prefix, self._found.tags)).checkpoint)
         with Progress("restore"):
-            self._restore(str(prefix))
+            self._restore(str(self._checkpoint_at(prefix)))
 
     def write_back(self, *, keep: str | None = None) -> None:
         """Gives the original the variables and tables that calls or `restore` have changed.
@@ -263,6 +257,16 @@ class ShardedModel:
     def _has_changed(self) -> bool:
         """Whether the variables may have other values than the first."""
         return bool(self._running)
+
+    def _checkpoint_at(self, path: Path) -> Path:
+        """It may name a folder, or one of the files."""
+        if Path(f"{path}.index").exists():
+            return path
+        return Path(inspection_of(source_of(self.path, path, self._found.tags)).checkpoint)
+
+    def _save_as_latest(self, prefix: Path) -> None:
+        with Progress("save"), replacing(prefix) as staged:
+            self._save(staged)
 
     def _save(self, prefix: Path) -> None:
         self._start().runner.save(str(prefix))

@@ -24,6 +24,7 @@ from graphshard.runtime.runner import Devices
 from graphshard.scratch import Scratch
 from graphshard.sharded_model import ShardedModel
 from graphshard.summaries import Plan
+from graphshard.xla.model import StablehloModel
 
 if TYPE_CHECKING:
     from graphshard.capture.export import Capture
@@ -56,6 +57,7 @@ def shard(
     timeout: float | None = None,
     collectives: str = "auto",
     xla: bool = False,
+    emit: str = "tensorflow",
     output: PathLike | None = None,
     force: bool = False,
     link: bool = False,
@@ -125,6 +127,7 @@ def shard(
         devices=",".join(name_list(devices or grid.devices or "cpu")),
         collectives=collectives,
         xla=xla,
+        emit=emit,
         dry_run=dry_run,
         reports=native.path_list(report),
         keep_report=True,
@@ -169,8 +172,9 @@ def shard(
             if keras_weights:
                 load_keras_weights(capture.owner, keras_weights)
             progress("export")
-            is_live = not dry_run and (
-                capture.is_always_live or not (weights or hollow_variables(capture))
+            has_values = not (weights or hollow_variables(capture))
+            is_live = (
+                not dry_run and emit == "tensorflow" and (capture.is_always_live or has_values)
             )
             if is_live:
                 offload.add(capture.state.variables.values())
@@ -214,12 +218,17 @@ def shard(
     if capture and first:
         original = capture, first, offload
         return LiveModel(path.absolute(), plan, origin, scratch, options, workers, *original)
-    if capture or ".safetensors" in Path(origin.checkpoint or "").name or weights:
+    if (
+        (capture and not has_values)
+        or ".safetensors" in Path(origin.checkpoint or "").name
+        or weights
+    ):
         # The original has no values that TensorFlow could read, but the output has its keys.
         prefix = path.absolute() / "variables/variables"
         lacks_values = not prefix.with_suffix(".index").exists()
         origin = dataclasses.replace(origin, checkpoint=prefix, lacks_values=lacks_values)
-    return ShardedModel(path.absolute(), plan, origin, scratch, Devices(workers), kept=capture)
+    kind = StablehloModel if emit == "stablehlo" else ShardedModel
+    return kind(path.absolute(), plan, origin, scratch, Devices(workers), kept=capture)
 
 
 def weight_rules(names: Names | Mapping[str, str | None]) -> list[str]:

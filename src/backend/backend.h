@@ -27,6 +27,7 @@ struct Compilation {
   Model& model;
   std::span<const EntryPoint> entries;
   const ProgramFacts& facts;
+  const ShardedProgram& sharded;
   const LocalProgram& local;
   const Target& target;
   const ModelDestination& destination;

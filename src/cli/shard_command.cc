@@ -47,6 +47,8 @@ void define_shard_command(Command& command) {
                  "Plain ops, or TensorFlow's collective ops (default: the faster that is safe)");
   command.option("--hardware", "NAME|FILE", options.hardware,
                  "Estimate time and memory for cpu, t4, l4, v100, a100, h100, h200 or a file");
+  command.option("--emit", "tensorflow|stablehlo", options.emit,
+                 "Write a model for TensorFlow (the default), or StableHLO for JAX to run");
   command.flag("--xla", options.xla, "Mark each device's work for XLA");
   command.flag("--admin-signatures", options.admin_signatures,
                "Add signatures that save and free the variables, for any caller");

@@ -85,7 +85,9 @@ OpenChoices Planner::open_choices(const Plan& plan, UserLayouts& user) const {
       !user_step_.gives_micro_batches() && mesh_.axes().size() < AxisList::kMostAxes;
   open.recomputation = !plan.step.kept_share || user_step_.fits_recomputation();
   open.interleaving = !user_step_.gives_interleaving();
-  if (open.mesh) return open;
+  const bool takes_stages = options_.emit == "tensorflow";
+  if (!takes_stages) open.stage_axes = 0;
+  if (open.mesh || !takes_stages) return open;
   // The model's own layouts were read for a mesh without stages.
   const bool is_settled = user_step_.gives_pipeline() || has_notes ||
                           std::ranges::any_of(plan.given.tensors, is_stated) ||

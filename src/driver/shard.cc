@@ -1,6 +1,7 @@
 #include <cctype>
 
 #include "analysis/compiled.h"
+#include "backend/stablehlo/output_folder.h"
 #include "backend/tensorflow/admin_signatures.h"
 #include "backend/tensorflow/device_check.h"
 #include "backend/tensorflow/output_model.h"
@@ -32,6 +33,7 @@
 #include "model/model_writer.h"
 #include "ops/kernels.h"
 #include "passes/gpu_implementations.h"
+#include "passes/keep_repeats.h"
 #include "passes/node_lists.h"
 #include "passes/pass_manager.h"
 #include "passes/reference_variables.h"
@@ -112,8 +114,29 @@ Target target_of(const Mesh& mesh, const ShardOptions& options) {
   if (!is_one_of(options.collectives, std::array{"auto", "dataflow", "nccl"}))
     fail_usage("--collectives takes auto, dataflow or nccl, not '{}'", options.collectives);
   target.uses_collective_ops = options.collectives == "nccl";
-  target.uses_xla = options.xla;
+  target.uses_xla = options.xla || options.emit == "stablehlo";
   return target;
+}
+
+// Refuses the flags that go only with TensorFlow's output.
+bool emits_stablehlo(const ShardOptions& options, const ModelDestination& destination) {
+  if (options.emit == "tensorflow") return false;
+  if (options.emit != "stablehlo")
+    fail_usage("--emit takes tensorflow or stablehlo, not '{}'", options.emit);
+  const std::pair<std::string_view, bool> flags[] = {
+      {"--pipeline", !options.pipeline.empty()},
+      {"--cluster; JAX's processes share the mesh", !options.cluster_file.empty()},
+      {"--collectives", options.collectives != "auto"},
+      {"--admin-signatures", options.admin_signatures},
+      {"--print", !options.prints.empty()},
+      {"list of --devices; JAX's are taken in order",
+       options.devices != "cpu" && options.devices != "gpu"},
+      {"file as its output, but a folder",
+       !options.dry_run && format_of(destination) != ModelFormat::kSavedModel}};
+  for (const auto& [flag, is_given] : flags) {
+    if (is_given) fail_usage("--emit stablehlo takes no {}", flag);
+  }
+  return true;
 }
 
 bool wants_report(const ShardOptions& options) {
@@ -130,6 +153,7 @@ class ShardPipeline {
   ShardPipeline(const ModelDestination& destination, const ShardOptions& options)
       : destination_(destination),
         options_(options),
+        is_for_xla_(emits_stablehlo(options, destination)),
         planner_(options),
         target_(target_of(planner_.mesh(), options)),
         user_layouts_(options, planner_.file(), planner_.stage_mesh()),
@@ -142,7 +166,7 @@ class ShardPipeline {
     passes_.time("read", [&] { read(source, moved); });
     tidy();
     if (!target_.has_gpus) refuse_gpu_only_ops(program_);
-    if (moved.empty() && output_format() == ModelFormat::kSavedModel) {
+    if (moved.empty() && !is_for_xla_ && output_format() == ModelFormat::kSavedModel) {
       const ConstantNames large = constants_past_limit(program_, entries_, target_);
       if (!large.empty()) {
         weights_.reset();
@@ -153,12 +177,12 @@ class ShardPipeline {
       place_host_state(program_, model_, entries_, user_layouts_, planner_.mesh());
       restructure(program_, facts_);
     });
-    if (target_.has_gpus) passes_.time("keep-pins", [&] { keep_pins(); });
+    if (has_tensorflow_gpus()) passes_.time("keep-pins", [&] { keep_pins(); });
     choose_layouts();
     if (passes_.verifies()) layouts_->verify();
     make_local_program();
-    if (options_.collectives == "auto") choose_collectives();
-    check_output_size(local_, target_);
+    if (options_.collectives == "auto" && !is_for_xla_) choose_collectives();
+    if (!is_for_xla_) check_output_size(local_, target_);
     if (has_estimates()) passes_.time("estimate", [&] { estimate_signatures(); });
     if (!options_.dry_run) emit_and_write();
     summarize();
@@ -173,6 +197,16 @@ class ShardPipeline {
  private:
   // The summary gives the cost of micro-batches, stages and recomputation.
   bool has_estimates() const { return wants_estimates(options_) || !step_.is_plain(); }
+
+  bool has_tensorflow_gpus() const { return target_.has_gpus && !is_for_xla_; }
+
+  // By number; none stands for all. The saver grows with the devices, and only TensorFlow runs it.
+  std::vector<int> partitioned_entries() const {
+    if (options_.dry_run) return signature_numbers(entries_);
+    std::vector<int> numbers;
+    for (int e = 0; is_for_xla_ && e < std::ssize(model_.signatures); ++e) numbers.push_back(e);
+    return numbers;
+  }
 
   std::optional<ModelFormat> output_format() const {
     return options_.dry_run ? std::nullopt : std::optional(format_of(destination_));
@@ -218,7 +252,7 @@ class ShardPipeline {
     Module& module = *model_.module;
     program_.module = &module;
     const std::vector<Function*> for_gpus =
-        target_.has_gpus ? gpu_implementations(module) : std::vector<Function*>();
+        has_tensorflow_gpus() ? gpu_implementations(module) : std::vector<Function*>();
     bool has_batcher = false;
     passes_.transform("extract-entries", module, [&] {
       relax_variable_shapes(module.graph());
@@ -244,6 +278,7 @@ class ShardPipeline {
     });
     passes_.transform("simplify", module, [&] {
       simplify_program(program_);
+      if (is_for_xla_) keep_repeated_rows(program_);
       // Given a mask, Keras 2's implementations for GPUs are conditionals with large gradients.
       if (!for_gpus.empty()) separate_optionals(program_);
       if (passes_.inspects()) drop_other_functions(program_);
@@ -264,6 +299,7 @@ class ShardPipeline {
     });
     target_.mesh = plan->mesh;
     step_ = plan->step;
+    if (is_for_xla_ && step_.has_stages()) fail_usage("--emit stablehlo takes no pipeline");
     mesh_in_time_ = step_.mesh_in_time(target_.mesh);
     passes_.time("propagate", [&] {
       GivenLayouts given = with_sharded_state(*facts_, step_.stage_mesh(target_.mesh),
@@ -281,15 +317,14 @@ class ShardPipeline {
       annotate(*layouts_);
     }
     passes_.transform("insert-reshards", *model_.module, [&] {
-      // The saver grows with the devices, and a dry run has no use for it.
-      sharded_.emplace(insert_reshards(
-          *layouts_, options_.dry_run ? signature_numbers(entries_) : std::vector<int>()));
+      sharded_.emplace(insert_reshards(*layouts_, partitioned_entries()));
       if (passes_.dumps()) annotate(*sharded_);
     });
     passes_.convert("partition", *model_.module, [&]() -> Module& {
       if (passes_.dumps()) remove_annotations(program_);
       local_ = partition(*sharded_, target_,
                          {.states_costs = has_estimates() || passes_.dumps(),
+                          .has_static_shapes = is_for_xla_,
                           .step = step_,
                           .hardware = hardware_});
       if (passes_.dumps()) annotate(local_, target_);
@@ -340,8 +375,11 @@ class ShardPipeline {
   }
 
   void emit_and_write() {
-    const Compilation compilation{model_, entries_, *facts_, local_, target_, destination_};
-    backend_ = tensorflow_backend(gradients_, unlisted_ops_, options_.admin_signatures);
+    const Compilation compilation{model_, entries_, *facts_,     *sharded_,
+                                  local_, target_,  destination_};
+    backend_ = is_for_xla_
+                   ? stablehlo_backend()
+                   : tensorflow_backend(gradients_, unlisted_ops_, options_.admin_signatures);
     passes_.convert("emit", *local_.module, [&]() -> Module& {
       collectives_ = backend_->emit(compilation);
       if (endpoints_) model_.collections.push_back(*endpoints_);
@@ -353,8 +391,10 @@ class ShardPipeline {
         summary_.notes.push_back(std::move(note));
     });
     summary_.output = destination_.path;
-    summary_.loading_code = loading_code(model_, destination_.path, format_of(destination_),
-                                         target_, options_.cluster_file);
+    summary_.loading_code = is_for_xla_
+                                ? stablehlo_loading_code(destination_.path)
+                                : loading_code(model_, destination_.path, format_of(destination_),
+                                               target_, options_.cluster_file);
   }
 
   void summarize_signature(int entry) {
@@ -412,6 +452,7 @@ class ShardPipeline {
 
   const ModelDestination& destination_;
   const ShardOptions& options_;
+  bool is_for_xla_;
   Planner planner_;
   Target target_;
   UserLayouts user_layouts_;

@@ -2,6 +2,7 @@
 
 #include "local/bucketing.h"
 #include "local/devices.h"
+#include "local/fusion.h"
 #include "local/hoisting.h"
 #include "local/host_steps.h"
 #include "local/host_work.h"
@@ -92,6 +93,10 @@ constexpr LocalPass kSchedulingPasses[] = {
        if (target.has_gpus) mark_host_work(program);
      },
      /*changes_estimates=*/false},
+    {"discount-fusion", "For XLA, take the tensors within its fused kernels out of the ops' work",
+     [](LocalProgram& program, const Target& target) {
+       if (target.uses_xla) discount_fused_tensors(program);
+     }},
     {"capture-device-values",
      "Pass variables and the device's place into the loops that each device runs alone",
      [](LocalProgram& program, const Target&) {

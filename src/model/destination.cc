@@ -24,7 +24,7 @@ bool is_part_of_saved_model(std::string_view name) {
                                                        "keras_metadata.pb", "tfhub_module.pb",
                                                        "variables",         "assets",
                                                        "assets.extra",      "debug"};
-  return is_one_of(name, kParts);
+  return is_one_of(name, kParts) || name == kManifestFile;
 }
 
 // Empty if --force may replace it.
@@ -34,7 +34,8 @@ std::string_view reason_to_spare(const ModelDestination& destination) {
   if (format_of(destination) != ModelFormat::kSavedModel)
     return fs::is_regular_file(out) ? "" : "is not a file, and the output would be one";
   if (!fs::is_directory(out)) return "is not a folder, and the output would be one";
-  return saved_model_file_in(out) || fs::is_empty(out) ? "" : "is a folder that holds no model";
+  const bool holds_model = saved_model_file_in(out) || fs::exists(out / kManifestFile);
+  return holds_model || fs::is_empty(out) ? "" : "is a folder that holds no model";
 }
 
 }  // namespace
@@ -99,6 +100,7 @@ std::vector<fs::path> other_files_in(const fs::path& folder) {
     return true;
   };
   if (!add_from("", is_part_of_saved_model)) return names;
+  if (fs::exists(folder / kManifestFile)) std::erase(names, kModulesFolder);
   // Checkpoints are often saved beside the model's own.
   add_from("variables", [](std::string_view name) {
     return name == "variables" || name == "variables.index" || name.starts_with("variables.data-");

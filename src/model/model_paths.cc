@@ -118,6 +118,12 @@ fs::path find_model_file(const fs::path& path) {
   // As the `save_pretrained` of transformers writes it.
   if (fs::is_directory(fs::symlink_status(path / "saved_model")))
     return find_model_file(path / "saved_model");
+  if (fs::exists(path / kManifestFile)) {
+    fail(
+        "{}: the folder holds StableHLO, which only graphshard.load and verify open. Give the "
+        "original",
+        path.string());
+  }
   if (fs::exists(path / "config.json")) {
     fail(
         "{}: the folder holds a model's settings, but no graph. Save it with save_pretrained(..., "

@@ -3,9 +3,14 @@
 
 #include <filesystem>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 namespace graphshard {
+
+// Of the folder that --emit stablehlo writes.
+inline constexpr std::string_view kManifestFile = "graphshard_stablehlo.json";
+inline constexpr std::string_view kModulesFolder = "stablehlo";
 
 std::optional<std::filesystem::path> saved_model_file_in(const std::filesystem::path& folder);
 

@@ -53,10 +53,21 @@ std::vector<std::string> write_model(const Model& model, const ModelDestination&
     replace_file(destination.path, encode_single_file(model, destination));
     return {};
   }
+  std::map<std::string, std::string> files;
+  files["saved_model.pb"] = encode_saved_model(model);
+  return write_model_folder(model, files, destination, progress);
+}
+
+std::vector<std::string> write_model_folder(const Model& model,
+                                            const std::map<std::string, std::string>& files,
+                                            const ModelDestination& destination,
+                                            const CopyProgress& progress) {
   const PackedFiles packed(model, destination);
   StagedOutput output(destination.path);
-  std::filesystem::create_directory(output.path());
-  write_file(output.path() / "saved_model.pb", encode_saved_model(model));
+  for (const auto& [name, bytes] : files) {
+    std::filesystem::create_directories((output.path() / name).parent_path());
+    write_file(output.path() / name, bytes);
+  }
   packed.write(output.path(), progress);
   // Something may have been put there during a long copy.
   check_destination(model, destination);

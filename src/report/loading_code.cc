@@ -135,4 +135,8 @@ std::string loading_code(const Model& model, const std::string& path, ModelForma
                                             : code_for_session(model, path, format, needs));
 }
 
+std::string stablehlo_loading_code(const std::string& path) {
+  return fmt::format("import graphshard\nmodel = graphshard.load({})\n", python_string(path));
+}
+
 }  // namespace graphshard

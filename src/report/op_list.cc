@@ -3,6 +3,7 @@
 #include <array>
 
 #include "ops/description.h"
+#include "ops/stablehlo/translation.h"
 #include "support/text.h"
 
 namespace graphshard {
@@ -138,10 +139,11 @@ std::string OpList::to_text() const {
 // The tables' text holds nothing that JSON escapes.
 std::string OpList::to_json() const {
   std::vector<std::string> entries;
+  const std::vector<std::string_view> translated = hlo::translated_ops();
   for (const auto& [op, row] : rows_by_op(*this)) {
-    entries.push_back(
-        fmt::format(R"(  {{"op": "{}", "family": "{}", "description": "{}", "splits": {}}})", op,
-                    row->family, row->description, row->splits));
+    entries.push_back(fmt::format(
+        R"(  {{"op": "{}", "family": "{}", "description": "{}", "splits": {}, "stablehlo": {}}})",
+        op, row->family, row->description, row->splits, is_one_of(op, translated)));
   }
   return fmt::format("[\n{}\n]", join(entries, ",\n"));
 }
@@ -166,7 +168,11 @@ std::string OpList::to_markdown() const {
          fmt::format(
              "\nThese ops are replicated too, but their results' shapes are known, so what follows "
              "them can be split:\n\n{}\n",
-             in_code(shaped));
+             in_code(shaped)) +
+         fmt::format(
+             "\n## StableHLO\n\n[`--emit stablehlo`](xla.md) translates these {} ops, and control "
+             "flow:\n\n{}\n",
+             hlo::translated_ops().size(), in_code(hlo::translated_ops()));
 }
 
 }  // namespace graphshard

@@ -37,5 +37,6 @@ void summarize_comparison(const std::vector<ComparedPlan>& plans, const Hardware
 // The lines of Python that load `model` from `path`.
 std::string loading_code(const Model& model, const std::string& path, ModelFormat format,
                          const Target& target, const std::string& cluster_file = "");
+std::string stablehlo_loading_code(const std::string& path);
 
 }  // namespace graphshard

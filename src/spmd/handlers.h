@@ -64,4 +64,8 @@ inline Value gather_rows_if(LocalBuilder& b, Value is_nan, Value shard, int rank
   return b.concat({all, rows_if(b, is_nan, false, shard, rank)}, 0);
 }
 
+inline bool has_static_shapes(OpPartitioner& n) {
+  return n.region().partitioning().options.has_static_shapes;
+}
+
 }  // namespace graphshard

@@ -4,6 +4,7 @@
 #include "ir/call_graph.h"
 #include "local/host_work.h"
 #include "local/replication.h"
+#include "ops/skipped_rows.h"
 #include "ops/traits.h"
 #include "sharding/experts.h"
 #include "spmd/handlers.h"
@@ -26,8 +27,9 @@ bool changes_nothing(const OpPartitioner& n) {
 void drop_stale_attrs(Node& copy) {
   for (size_t i = copy.attrs().size(); i-- > 0;) {
     const std::string_view key = copy.attrs()[i].key;
-    if (is_compilation_attr(key) || key == kManualAttr || key == kPlaceAttr || key == kHolderAttr)
-      continue;
+    constexpr std::array kKept = {kManualAttr, kPlaceAttr, kHolderAttr, kKeepsRepeatsAttr,
+                                  kSkipsRepeatsAttr};
+    if (is_compilation_attr(key) || is_one_of(key, kKept)) continue;
     if (key.starts_with('_') && key != "_kernel" && key != kVariableAttr) copy.remove_attr(key);
   }
   copy.set_device("");

@@ -6,6 +6,7 @@
 #include "ir/traversal.h"
 #include "local/effects.h"
 #include "local/replication.h"
+#include "local/stand_ins.h"
 #include "spmd/failure_marks.h"
 #include "spmd/handlers.h"
 
@@ -27,7 +28,10 @@ Value stand_in_for(LocalRegion& branch, Value output) {
     const bool is_free = symbol && symbols.at(*symbol).tensor == output;
     sizes.push_back(is_free ? 0 : b.extent(facts.dims[d], layout.at(d)));
   }
-  return b.zeros(b.vector(sizes), output.type());
+  const Value zeros = b.zeros(b.vector(sizes), output.type());
+  if (branch.partitioning().options.has_static_shapes)
+    zeros.node->set_attr(kStandInAttr, attr::boolean(true));
+  return zeros;
 }
 
 // Makes the local loop or conditional, whose regions take `captures` after its own operands.

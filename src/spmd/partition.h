@@ -10,6 +10,8 @@ struct PartitionOptions {
   bool states_costs = false;
   // The result will not be emitted, and takes its memory with it.
   bool is_trial = false;
+  // No handler may make a size depend on a tensor's values: see ops/skipped_rows.h.
+  bool has_static_shapes = false;
   // For the local passes. The program is split over `step.mesh_in_time` of the target's mesh.
   StepPlan step = {};
   Hardware hardware = {};

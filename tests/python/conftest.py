@@ -9,6 +9,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
     JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="8",
     CUDA_VISIBLE_DEVICES="",
     TF_CPP_MIN_LOG_LEVEL="3",
     GRAPHSHARD_VERIFY_EACH="1",

@@ -253,10 +253,11 @@ class Batch:
             first = np.asarray(self.expected[0][instance.results[0]])
             all_nan = first.dtype.kind == "f" and first.size and np.isnan(first).all()
             assert not all_nan, f"the inputs of {instance.case.ops} are outside its domain"
-        self._check(
-            [Variant(i, k, *way) for i in self.instances for k, way in enumerate(i.layouts())]
-        )
+        self._check(self._variants())
         return self.faults
+
+    def _variants(self):
+        return [Variant(i, k, *way) for i in self.instances for k, way in enumerate(i.layouts())]
 
     def _feeds(self, run):
         return {name: value for i in self.instances for name, value in i.feeds(run).items()}
@@ -298,24 +299,34 @@ class Batch:
             self.faults.append(f"{culprit}: {' '.join(message.split())[-400:]}")
             variants = [v for v in variants if v.instance is not culprit.instance]
 
-    def _shard(self, variants):
+    def _graph_of(self, variants):
         graph_def = v1.GraphDef(versions=self.graph.graph_def_versions)
-        arguments, layouts = [], []
         for v in variants:
             v.copy_into(graph_def)
+        return graph_def
+
+    def _compile(self, variants, name, *flags):
+        """The output's path, and the summary."""
+        arguments, layouts = [], []
+        for v in variants:
             fed = [*v.instance.inputs.values(), *filter(None, [v.instance.fed_batch])]
             arguments += [f"--feed={v.own(name[:-2])}={v.own(name)}" for name in fed]
             arguments += [f"--fetch={v.own(name)}" for name in v.fetches]
             layouts += [f"{v.own(name)}={spec}" for name, spec in v.layouts.items()]
-        model, out, rules = (self.folder / name for name in ("in.pb", "out.pb", "layouts"))
-        model.write_bytes(graph_def.SerializeToString())
+        model, out, rules = (self.folder / each for each in ("in.pb", name, "layouts"))
+        model.write_bytes(self._graph_of(variants).SerializeToString())
         rules.write_text("\n".join(layouts))
         options = ["-o", out, "--force", "--json", "--mesh", self.mode.mesh, "--layouts", rules]
-        options += ON_GPUS * self.mode.on_gpus
-        summary = json.loads(self.graphshard("shard", model, *options, *arguments).stdout)
+        return out, json.loads(self.graphshard("shard", model, *options, *flags, *arguments).stdout)
+
+    def _shard(self, variants):
+        out, summary = self._compile(variants, "out.pb", *ON_GPUS * self.mode.on_gpus)
         with tf.Graph().as_default() as sharded:
             tf.import_graph_def(v1.GraphDef.FromString(out.read_bytes()), name="")
         return sharded, summary["whole_ops"]
+
+    def _open(self, sharded):
+        return open_session(sharded, self.mode.on_gpus)
 
     def _compare(self, variants, sharded, whole_ops):
         faults = {}
@@ -325,7 +336,7 @@ class Batch:
             if v.must_split and whole["op"] in v.instance.case.ops:
                 faults[v.name] = f"{v}: {whole['op']} ran whole: {whole['reason']}"
         fetches = {v.name: list(map(v.own, v.fetches)) for v in variants}
-        with open_session(sharded, self.mode.on_gpus) as session:
+        with self._open(sharded) as session:
             for run, expected in enumerate(self.expected):
                 drawn = {i: i.feeds(run) for i in {v.instance for v in variants}}
                 feeds = {v.own(k): x for v in variants for k, x in drawn[v.instance].items()}

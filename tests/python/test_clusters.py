@@ -13,7 +13,8 @@ from cluster_runs.hosts import ADDRESSES, OPEN_ADDRESS
 from cluster_runs.stock_clients import STEPS_BEFORE
 from conftest import COMMAND, PACKAGE_PATH, ROOT
 from private_network import needs_private_network, run_privately
-from sharding import tensors_of
+from sharding import Loaded, assert_same, tensors_of
+from step_models import export_step, tied
 
 import graphshard as gs
 
@@ -182,3 +183,18 @@ def test_keras_fits_on_batches_that_workers_read_and_outlives_one(package, tmp_p
         np.testing.assert_allclose(*seen[name]["losses"], rtol=1e-3)
         assert seen[name]["logged"][:2] == ["0", "1"] and seen[name]["logged"][-1] == "3"
     assert all(text.startswith("WorkerError") for text in seen["no checkpoint"])
+
+
+def test_stablehlo_trains_over_two_processes(graphshard, tmp_path):
+    model, inputs = export_step(tmp_path, tied)
+    flags = ["--mesh", "4", "--shard-weights", "--emit", "stablehlo"]
+    graphshard("shard", model, "-o", tmp_path / "out", *flags)
+    np.save(tmp_path / "ids", inputs["ids"])
+    original = Loaded(model)
+    want = [original(**inputs)["y0"] for _ in range(3)]
+    for seen in seen_by("jax_processes", tmp_path):
+        np.testing.assert_allclose(seen["losses"], want, rtol=1e-4)
+        assert seen["error"].startswith("CallError") and "an index" in seen["error"]
+    assert_same(original.save(tmp_path / "want"), tensors_of(tmp_path / "run/last"))
+    sizes = [file.stat().st_size for file in (tmp_path / "run").glob("last.data-*")]
+    assert len(sizes) == 2 and min(sizes) > sum(sizes) / 4

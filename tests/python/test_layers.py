@@ -53,6 +53,6 @@ def test_no_file_includes_what_its_layer_may_not_use():
 
 def test_few_ops_are_named_outside_their_tables():
     """A pass asks an op's row for a trait; only a pattern names an op. Lower this as they go."""
-    texts = [path.read_text() for path, folder in sources().items() if folder != "ops"]
+    texts = [path.read_text() for path, folder in sources().items() if not folder.startswith("ops")]
     named = [comparison for text in texts for comparison in OP_COMPARISON.findall(text)]
     assert 0 < len(named) <= MOST_OP_COMPARISONS

@@ -44,13 +44,15 @@ def run(*arguments, command=COMMAND):
         ("reshard", range(5, 171, 40), ""),
         ("shard --gpus", range(110, 150), "gpus"),
         ("lower --gpus", range(25, 50), "gpus"),
+        ("shard --stablehlo", range(20), "stablehlo"),
     ],
-    ids=["shard", "network", "lower", "reshard", "shard_on_gpus", "lower_on_gpus"],
+    ids=["shard", "network", "lower", "reshard", "shard_on_gpus", "lower_on_gpus", "stablehlo"],
 )
 def test_programs_agree_with_tensorflow(kind, seeds, features):
     done = run("--kind", *kind.split(), "--seeds", *seeds)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert int(re.search(r"(\d+) agreed", done.stdout)[1]) >= 0.7 * len(seeds)
+    share = 0.4 if "stablehlo" in kind else 0.7
+    assert int(re.search(r"(\d+) agreed", done.stdout)[1]) >= share * len(seeds)
     assert set(features.split()) <= set(re.findall(r"\w+", re.search("Among.*", done.stdout)[0]))
 
 

@@ -20,6 +20,9 @@ os.environ.update(
     TF_CPP_MIN_LOG_LEVEL="3",
     TF_RUN_EAGER_OP_AS_FUNCTION="0",
     GRAPHSHARD_VERIFY_EACH="1",
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="16",
+    XLA_FLAGS="--xla_backend_optimization_level=0",
 )
 
 import tensorflow as tf
@@ -62,12 +65,16 @@ def work(options, seeds, symptoms, compiler, pipe):
     devices = [tf.config.LogicalDeviceConfiguration()] * MOST_DEVICES
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
     shares, tables = KINDS[options.kind], compiler.tables()
+    if options.stablehlo:
+        tables = [entry for entry in tables if entry["stablehlo"]]
     makers = {kind: kind.makers(tables) for kind in shares}
     for seed in seeds:
         (kind,) = random.Random(f"kind {seed}").choices(list(shares), list(shares.values()))
         trial = kind.generate(seed, makers[kind])
         if options.kind not in ("lower", "reshard"):
             trial = over_time(trial, seed, makers[kind], SHARES[options.over_time])
+        if options.stablehlo:
+            trial = trial.on_xla()
         if options.gpus:
             trial = trial.on_gpus(random.Random(f"gpus {seed}"))
         crash = Verdict(FAULT, f"TensorFlow crashes or hangs on the output\n{trial}")
@@ -121,6 +128,9 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="just these seeds")
     parser.add_argument("--gpus", action="store_true", help="run the outputs on simulated GPUs")
     parser.add_argument(
+        "--stablehlo", action="store_true", help="emit StableHLO, and run it by JAX"
+    )
+    parser.add_argument(
         "--over-time",
         choices=SHARES,
         default="sometimes",
@@ -129,6 +139,8 @@ def main():
     parser.add_argument("--shrink", type=int, default=5, help="how many faults of a kind to shrink")
     parser.add_argument("--verbose", action="store_true", help="print every verdict")
     options = parser.parse_args()
+    if options.stablehlo and (options.gpus or options.kind in ("lower", "reshard")):
+        parser.error("--stablehlo goes with the outputs of shard, on CPUs")
     seeds = options.seeds or range(options.first, options.first + options.count)
     counts, features, ops = collections.Counter(), collections.Counter(), set()
     with tempfile.TemporaryDirectory() as folder:

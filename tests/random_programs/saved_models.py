@@ -2,10 +2,13 @@
 
 import shutil
 
+import numpy as np
 import tensorflow as tf
 from gpus import without_nccl
 
-from .trial import open_output_session, v1
+import graphshard
+
+from .trial import CompilerError, open_output_session, v1
 
 
 def export(folder, session, inputs, calls, stored, quirks):
@@ -51,6 +54,25 @@ class InSession:
         saver, prefix = self.meta.saver_def, str(self.folder / "checkpoint")
         self.session.run(saver.save_tensor_name, {saver.filename_tensor_name: prefix})
         reader = tf.train.load_checkpoint(prefix)
+        return [reader.get_tensor(key) for key in keys]
+
+
+class InJax:
+    def __init__(self, folder, devices, quirks):
+        self.folder, self.session = folder, graphshard.load(folder)
+
+    def __call__(self, index, names, feeds):
+        inputs = {name.removesuffix(":0"): x for name, x in feeds.items()}
+        try:
+            results = self.session.signatures[f"call{index}"](**inputs)
+        except graphshard.CallError as error:
+            raise tf.errors.InvalidArgumentError(None, None, str(error)) from error
+        except Exception as error:
+            raise CompilerError(f"{type(error).__name__}: {error}") from error
+        return [np.array(results[name.removesuffix(":0")]) for name in names]
+
+    def checkpoint(self, keys):
+        reader = tf.train.load_checkpoint(self.session.save_checkpoint(self.folder / "saved/ckpt"))
         return [reader.get_tensor(key) for key in keys]
 
 

@@ -58,6 +58,7 @@ INSEPARABLE = re.compile(
     r"|runs whatever its loop's condition says|on GPUs.* its stack or array)",
     re.DOTALL,
 )
+NOT_FOR_XLA = re.compile("XLA cannot run|XLA needs this list")
 TOO_MANY_STAGES = re.compile(r"^exit [12]: .*more stages than layers", re.DOTALL)
 # The flags that spread a call over time, by the names under which a run counts them.
 OVER_TIME = {
@@ -187,6 +188,11 @@ class ShardTrial(Trial):
         has_nccl = type(self) is ShardTrial and rng.random() < 0.3
         return replace(self, quirks=quirks, flags=(*self.flags, *["--collectives=nccl"] * has_nccl))
 
+    def on_xla(self):
+        """There signatures share a seeded op's stream, as in a Session."""
+        quirks = [quirk for quirk in self.quirks if quirk not in ("tf2_loader", "saved")]
+        return replace(self, quirks=(*quirks, "saved", "stablehlo"), stages=())
+
     def features(self):
         return (*super().features(), *["partial_fetch"] * self._is_partial(), *self._over_time())
 
@@ -199,7 +205,8 @@ class ShardTrial(Trial):
         return is_split or summary["exchanges"] or self._over_time()
 
     def may_stop_with(self, message):
-        return bool(INSEPARABLE.search(message) or TOO_MANY_STAGES.search(message))
+        is_refused = "stablehlo" in self.quirks and NOT_FOR_XLA.search(message)
+        return bool(is_refused or INSEPARABLE.search(message) or TOO_MANY_STAGES.search(message))
 
     def plan(self):
         named, inner = (
@@ -213,6 +220,7 @@ class ShardTrial(Trial):
         ]
         axes = [f"{axis}={size}" for axis, size in self.mesh.items()]
         more = ["--devices=gpu"] * ("gpus" in self.quirks)
+        more += ["--emit=stablehlo"] * ("stablehlo" in self.quirks)
         if self.stages:
             axes.insert(self.stages[0], f"stage={self.stages[1]}")
             more.append("--pipeline=stage")
@@ -333,11 +341,13 @@ class ShardTrial(Trial):
     def _compiled_saved_model(self, compiler):
         model, out = compiler.folder / "in", compiler.folder / "out"
         self._export(self._build(), model)
-        if not self._is_changed(self._shard(partial(compiler.on_files, "shard", model, out))):
+        summary = self._shard(partial(compiler.on_files, "shard", model, out))
+        if "stablehlo" not in self.quirks and not self._is_changed(summary):
             return None
         if "tf2_loader" in self.quirks:
             return self._run(saved_models.as_functions(out))
-        loaded = saved_models.InSession(out, self._devices(), self.quirks)
+        kind = saved_models.InJax if "stablehlo" in self.quirks else saved_models.InSession
+        loaded = kind(out, self._devices(), self.quirks)
         with loaded.session:
             got = self._run(loaded)
             if keys := self._checkpoint_keys():

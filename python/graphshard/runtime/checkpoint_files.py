@@ -13,16 +13,11 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import tensorflow as tf
-from google.protobuf import text_format
-from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
-
-from graphshard.errors import ModelError, UsageError
+from graphshard.errors import ModelError
+from graphshard.runtime.checkpoint_state import STATE_FILE, read_state, state_text
 
 STAGING = ".graphshard-saving-"
-STATE_FILE = "checkpoint"
 DATA_ENDING = f".data-{'[0-9]' * 5}-of-{'[0-9]' * 5}"
 
 
@@ -32,6 +27,10 @@ def ending(prefix: Path, text: str) -> Path:
 
 def data_files(prefix: Path, count: int) -> list[Path]:
     return [ending(prefix, f".data-{n:05d}-of-{count:05d}") for n in range(count)]
+
+
+def is_free(prefix: Path, count: int) -> bool:
+    return not any(map(os.path.lexists, data_files(prefix, count)))
 
 
 def present_data_files(prefix: Path) -> list[Path]:
@@ -108,18 +107,16 @@ def install(staged: Path, prefix: Path) -> None:
             "the same path on all hosts, on a shared file system"
         )
     count = max((int(file.name[-5:]) for file in present_data_files(staged)), default=0)
-
-    def is_free(count: int) -> bool:
-        return not any(map(os.path.lexists, data_files(prefix, count)))
-
-    if not is_free(count):
-        other = next(filter(is_free, itertools.count(count + 1)))
+    if not is_free(prefix, count):
+        other = next(n for n in itertools.count(count + 1) if is_free(prefix, n))
         change_over(padded(staged, count, other), other, prefix)
     change_over(staged, count, prefix)
 
 
 def padded(staged: Path, count: int, wanted: int) -> Path:
     """The same checkpoint with `wanted` data files. TensorFlow counts only those with a key."""
+    import tensorflow as tf
+
     twin, merged = staged.with_name("twin"), staged.with_name("padded")
     shutil.copyfile(ending(staged, ".index"), ending(twin, ".index"))
     for file, link in zip(data_files(staged, count), data_files(twin, count), strict=True):
@@ -162,28 +159,8 @@ def change_over(staged: Path, count: int, prefix: Path) -> None:
             file.unlink(missing_ok=True)
 
 
-def read_state(folder: Path) -> Any:
-    file = folder / STATE_FILE
-    try:
-        return text_format.Parse(file.read_bytes() if file.exists() else "", CheckpointState())
-    except (IsADirectoryError, UnicodeDecodeError, text_format.ParseError):
-        raise UsageError(
-            f"{file} is not TensorFlow's list of checkpoints, and would be replaced by it; move "
-            "it, or save into another folder"
-        ) from None
-
-
-def write_state(state: Any, prefix: Path, staged: Path) -> None:
-    """With relative paths, so that the folder may move."""
-    folder, paths = prefix.parent, state.all_model_checkpoint_paths
-    names = [Path(p).name if Path(p).parent == folder else p for p in paths]
-    # A list with times is a CheckpointManager's, which would in time delete what is added to it.
-    if not state.all_model_checkpoint_timestamps:
-        present = (n for n in names if Path(folder, f"{n}.index").exists() or (folder / n).exists())
-        names = [*(name for name in present if name != prefix.name), prefix.name]
-    paths[:] = names
-    state.model_checkpoint_path = prefix.name
-    staged.write_text(text_format.MessageToString(state, as_utf8=True), encoding="utf-8")
+def write_state(state: dict[str, list[str]], prefix: Path, staged: Path) -> None:
+    staged.write_bytes(os.fsencode(state_text(state, prefix)))
     sync(staged)
-    staged.replace(folder / STATE_FILE)
-    sync(folder)
+    staged.replace(prefix.parent / STATE_FILE)
+    sync(prefix.parent)

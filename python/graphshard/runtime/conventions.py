@@ -16,7 +16,7 @@ from tensorflow.python.saved_model import nested_structure_coder
 
 from graphshard.errors import ModelError, UsageError
 from graphshard.runtime.casts import converted
-from graphshard.runtime.runner import Convention
+from graphshard.runtime.runner import Convention, keyed_arguments
 
 CALLS_FILE = "assets.extra/graphshard_calls.json"
 CALLS_VERSION = 1
@@ -59,15 +59,7 @@ class KeyedConvention:
         self.required = [key for key, info in inputs if info.name not in with_defaults]
 
     def inputs_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        given = dict(kwargs)
-        if len(args) == 1 and isinstance(args[0], Mapping):
-            given, args = {**args[0], **kwargs}, ()
-        elif len(args) == len(self.specs) == 1 and not kwargs:
-            given, args = dict(zip(self.specs, args, strict=True)), ()
-        elif len(args) == len(self.required) == 1 and self.required[0] not in kwargs:
-            given, args = {self.required[0]: args[0], **kwargs}, ()
-        if args or not set(self.required) <= given.keys() <= self.specs.keys():
-            raise UsageError(f"give these inputs, by keyword or in a dict: {', '.join(self.specs)}")
+        given = keyed_arguments(list(self.specs), self.required, args, kwargs)
         return {
             key: fitted(given[key], spec, key) for key, spec in self.specs.items() if key in given
         }

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from graphshard.cluster import Cluster
+from graphshard.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,3 +61,27 @@ def open_runner(folder: Path, tags: list[str], devices: Devices) -> Runner:
     from graphshard.runtime.tensorflow_runner import TensorFlowRunner
 
     return TensorFlowRunner(folder, tags, devices)
+
+
+def open_jax_runner(folder: Path) -> Runner:
+    try:
+        from graphshard.xla.runner import JaxRunner
+    except ImportError as error:
+        raise UsageError(f"StableHLO needs graphshard[jax] in this Python: {error}") from error
+    return JaxRunner(folder)
+
+
+def keyed_arguments(
+    keys: Sequence[str], required: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A signature takes keywords or a dict, and its only input also by position."""
+    given = dict(kwargs)
+    if len(args) == 1 and isinstance(args[0], Mapping):
+        given, args = {**args[0], **kwargs}, ()
+    elif len(args) == len(keys) == 1 and not kwargs:
+        given, args = {keys[0]: args[0]}, ()
+    elif len(args) == len(required) == 1 and required[0] not in kwargs:
+        given, args = {required[0]: args[0], **kwargs}, ()
+    if args or not set(required) <= given.keys() <= set(keys):
+        raise UsageError(f"give these inputs, by keyword or in a dict: {', '.join(keys)}")
+    return given

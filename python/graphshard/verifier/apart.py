@@ -10,6 +10,7 @@ from graphshard.errors import Error, VerificationError
 from graphshard.verifier.cli import start_tensorflow_quietly
 from graphshard.verifier.report import Report
 from graphshard.verifier.staging import StagedModel
+from graphshard.xla.manifest import is_stablehlo_folder
 
 START = (
     "import sys; sys.path[:] = sys.argv[2:]\n"
@@ -25,7 +26,7 @@ def verify_apart(
     from graphshard.verifier.inputs import read_arrays
     from graphshard.verifier.model import Model
 
-    if not Model(staged[1]).is_for_gpus:
+    if is_stablehlo_folder(staged[1].folder) or not Model(staged[1]).is_for_gpus:
         return verification.verify(*staged, options, scratch)
     portable = argparse.Namespace(**vars(options) | {"inputs": read_arrays(options.inputs)})
     (scratch / "question").write_bytes(pickle.dumps((staged, portable)))

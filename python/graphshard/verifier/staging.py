@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from graphshard.errors import ModelError, UsageError
+from graphshard.xla.manifest import is_stablehlo_folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +87,8 @@ def stage_models(
     original = StagedModel(options.model, scratch / "original")
     reader.convert(original.name, original.folder, options.checkpoint, options.function)
 
+    if is_stablehlo_folder(options.out):
+        return original, StagedModel(options.out, Path(options.out))
     rewritten, out = StagedModel(options.out, scratch / "rewritten"), reader.inspect(options.out)
     # A single file has no checkpoint of its own, and restores the original's.
     variables = original.folder / "variables"

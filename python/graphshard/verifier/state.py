@@ -142,7 +142,7 @@ class Probes:
             if not any(are_copies(value, other) for other in known):
                 known.append(value)
         tables = {k: tensor for k, tensor in self.tables.items() if k.rpartition("-")[0] in names}
-        contents = runner.evaluate(list(tables.values()), {})
+        contents = runner.evaluate(list(tables.values()), {}) if tables else []
         return pieces | {name: [part] for name, part in zip(tables, contents, strict=True)}
 
 

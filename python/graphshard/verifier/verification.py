@@ -22,7 +22,9 @@ from graphshard.verifier.model import CallError, Model
 from graphshard.verifier.report import Report
 from graphshard.verifier.running import Outcome, Trials
 from graphshard.verifier.simulated import SimulatedModel
+from graphshard.verifier.stablehlo import StablehloModel
 from graphshard.verifier.staging import StagedModel
+from graphshard.xla.manifest import is_stablehlo_folder
 
 ADMIN_SIGNATURES = ("graphshard_free", "graphshard_save")
 
@@ -229,7 +231,8 @@ def verify(
     why_not_simulated: str = "",
 ) -> Report:
     """An output for GPUs gives this process simulated ones, unless there is a reason not to."""
-    original, rewritten = Model(staged_original), Model(staged_rewritten)
+    kind = StablehloModel if is_stablehlo_folder(staged_rewritten.folder) else Model
+    original, rewritten = Model(staged_original), kind(staged_rewritten)
     if rewritten.is_for_gpus and not why_not_simulated:
         try:
             simulated = SimulatedModel(staged_rewritten)

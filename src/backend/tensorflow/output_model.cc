@@ -120,7 +120,7 @@ class TensorflowBackend : public Backend {
         adds_save_signature_(adds_save_signature) {}
 
   std::vector<std::vector<EmittedCollective>> emit(const Compilation& compilation) override {
-    const auto& [model, entries, facts, local, target, destination] = compilation;
+    const auto& [model, entries, facts, sharded, local, target, destination] = compilation;
     std::unique_ptr<Module> output = local.module->sibling();
     NamedNodes named(*output, target);
     std::vector<std::vector<Value>> inputs;

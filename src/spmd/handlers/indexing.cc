@@ -1,4 +1,5 @@
 // An index that is out of range for the whole tensor stays so for a shard, and fails as it did.
+#include "ops/skipped_rows.h"
 #include "ops/traits.h"
 #include "spmd/handlers.h"
 
@@ -9,6 +10,7 @@ struct LocalIndices {
   Value offsets;       // From the shard's first row.
   Value is_elsewhere;  // In range, but of another shard.
   Value is_here;
+  bool are_vectors = false;
 };
 
 // `begin`, `extent` and `size` are scalars, or vectors if each index is one.
@@ -23,7 +25,8 @@ LocalIndices localize(LocalBuilder& b, Value indices, Value begin, Value extent,
   const Value offsets = b.op("Sub", {indices, begin});
   const Value is_here = is_below(offsets, extent);
   const Value in_range = is_below(indices, size);
-  return {offsets, b.op("LogicalAnd", {in_range, b.op("LogicalNot", {is_here})}), is_here};
+  return {offsets, b.op("LogicalAnd", {in_range, b.op("LogicalNot", {is_here})}), is_here,
+          are_vectors};
 }
 
 DataType index_type_for(Value indices) {
@@ -56,10 +59,26 @@ LocalIndices localize_places(OpPartitioner& n, Value indices, int tensor, int64_
   return localize(b, b.cast(indices, type), begin, extent, b.vector(sizes, type), true);
 }
 
+// The indices of other shards become `spare`, and those out of range -1.
+Value redirected(LocalBuilder& b, const LocalIndices& local, Size spare, int rank) {
+  const DataType type = local.offsets.type();
+  const Value missing =
+      b.select_elements(local.is_elsewhere, b.scalar(spare, type), b.integer(-1, type), rank);
+  return b.select_elements(local.is_here, local.offsets, missing, rank);
+}
+
 // Leaves the indices of other shards out of operand `indices`, and their values out of `values`.
 void keep_own_entries(OpPartitioner& n, const LocalIndices& local, int indices,
                       const std::vector<int>& values) {
   LocalBuilder& b = n.builder();
+  if (has_static_shapes(n)) {
+    const int trailing = local.are_vectors ? 1 : 0;
+    n.operands[indices] = redirected(b,
+                                     {local.offsets, b.with_trailing(local.is_elsewhere, trailing),
+                                      b.with_trailing(local.is_here, trailing)},
+                                     kForeignIndex, 0);
+    return;
+  }
   const Value is_kept = b.op("LogicalNot", {local.is_elsewhere});
   const Value flat = b.flatten(is_kept);
   const Value kept = b.flatten(b.op("Where", {flat}));
@@ -77,12 +96,10 @@ void keep_own_entries(OpPartitioner& n, const LocalIndices& local, int indices,
   }
 }
 
-// The indices of other shards become `spare`, and those out of range -1.
-Value redirected(LocalBuilder& b, const LocalIndices& local, Size spare, int rank) {
-  const DataType type = local.offsets.type();
-  const Value missing =
-      b.select_elements(local.is_elsewhere, b.scalar(spare, type), b.integer(-1, type), rank);
-  return b.select_elements(local.is_here, local.offsets, missing, rank);
+Node* run_on_own_entries(OpPartitioner& n) {
+  Node* kernel = n.run_kernel();
+  if (has_static_shapes(n)) kernel->set_attr(kSkipsForeignAttr, attr::boolean(true));
+  return kernel;
 }
 
 void gather(OpPartitioner& n) {
@@ -136,13 +153,13 @@ void scatter_nd(OpPartitioner& n) {
   keep_own_entries(n, localize_places(n, n.operands[indices], target, depth), indices,
                    {indices + 1});
   n.operands[indices] = n.builder().cast(n.operands[indices], index_type);
-  n.run_kernel();
+  run_on_own_entries(n);
 }
 
 void sparse_to_dense(OpPartitioner& n) {
   const int dense = n.result_tensor();
   keep_own_entries(n, localize_places(n, n.operands[0], dense, n.rank(dense)), 0, {2});
-  n.run_kernel();
+  run_on_own_entries(n);
 }
 
 void ctc_loss(OpPartitioner& n) {
@@ -207,7 +224,8 @@ void sparse_segments(OpPartitioner& n) {
 void unsorted_segments(OpPartitioner& n) {
   LocalBuilder& b = n.builder();
   const int rows = n.rank(1) > 0 ? n.rule().factor_of(1, 0) : kWhole;
-  if (rows != kWhole && n.rule().factors[rows].needs_code && !n.split(1, 0).is_replicated()) {
+  if (rows != kWhole && n.rule().factors[rows].needs_code && !n.split(1, 0).is_replicated() &&
+      !has_static_shapes(n)) {
     const AxisList axes = n.split(1, 0).axes;
     const Value is_nan = has_nan(b, n.operands[0], axes);
     for (const int i : {0, 1})
@@ -226,7 +244,7 @@ void update_rows(OpPartitioner& n) {
     if (i != indices && !n.facts(i).is_handle()) values.push_back(i);
   }
   keep_own_entries(n, localize(n, n.operands[indices], 0, 0), indices, values);
-  infer_attrs_from_inputs(*n.run_kernel());
+  infer_attrs_from_inputs(*run_on_own_entries(n));
 }
 
 void where(OpPartitioner& n) {

@@ -122,7 +122,7 @@ void top_k(OpPartitioner& n) {
   const Value picked = b.op("GatherV2", {places, best->output(1), b.integer(last)},
                             {{"batch_dims", attr::integer(last)}});
   n.results = {best->output(0), picked};
-  if (is_floating(n.operands[0].type())) {
+  if (is_floating(n.operands[0].type()) && !has_static_shapes(n)) {
     // As a batch of one tensor with a NaN, or of none.
     const auto as_batch = [&](Value tensor) { return b.op("ExpandDims", {tensor, b.integer(0)}); };
     const Value shards =

@@ -1,0 +1,1 @@
+"""Runs the output of `--emit stablehlo` with JAX. Nothing here imports TensorFlow."""
