@@ -27,6 +27,7 @@ KEYWORDS = {
     "target": "targets",
     "input-shape": "input_shapes",
     "print": "prints",
+    "weight-name": "weight_names",
 }
 NOT_OPTIONS = {"help", "json", "list-passes"}
 

@@ -126,7 +126,7 @@ def test_what_does_not_fit_changes_nothing(tmp_path):
         written("shapes", module_of(8, [5])): r"(\n.*float32\[5\] there.*){5}\n  and 3 more",
         written("types", module_of(7, dtype="f8")): r"float64\[4\] there, and float32\[4\] here",
         written("few", module_of(6)): r"lacks 'v6/.*\n.*lacks 'v7/",
-        tmp_path / "w.safetensors": "checkpoint",
+        tmp_path / "w.safetensors": "is a safetensors file",
         tmp_path / "cut": "checkpoint",
         tmp_path / "absent": "no checkpoint",
         None: "latest_checkpoint",

@@ -98,7 +98,8 @@ def test_grouped_queries_have_a_split_gradient(graphshard, tmp_path):
         q, k = (tf.einsum("bsd,dhe->bshe", x, w[n]) for n in "qk")
         return tf.reduce_sum(tf.einsum("bshe,bthe->bhst", q, tf.repeat(k, 2, axis=2)) ** 2, 1)
 
-    x = floats(4, LENGTH, WIDTH)
+    # Large scores would leave the gradient of their sine to rounding.
+    x = floats(4, LENGTH, WIDTH) / 4
     model = export(tmp_path / "model", with_gradients(scores), {"x": x}, w)
     sharded = shard(graphshard, model, "model=4", *layouts("[qk]=_,model"))
     assert gathers(sharded) == 0

@@ -97,7 +97,7 @@ def test_data_must_be_all_there(graphshard, refusal, model, tmp_path):
         ("m.npz", lambda path: np.savez(path, w=W), "npz"),
         ("m.keras", lambda path: path.write_bytes(b"PK\3\4" + bytes(40)), "Keras"),
         ("m.pt", lambda path: path.write_bytes(pickle.dumps(W, 2)), "PyTorch"),
-        ("m.safetensors", lambda path: path.write_bytes(b"\2" + bytes(7) + b"{}"), "a safetensors"),
+        ("m.weights", lambda path: path.write_bytes(b"\2" + bytes(7) + b"{}"), "a safetensors"),
         ("m.index", lambda path: path.touch(), "cut short"),
     ],
 )

@@ -176,7 +176,7 @@ def test_keras_fits_on_batches_that_workers_read_and_outlives_one(package, tmp_p
         assert seen[name]["difference"] < 1e-4, name
     # From the client a batch crosses the network once, and half of it once more.
     assert seen["python"]["traffic"] > 1.5 and seen["only here"]["traffic"] > 0.75
-    assert seen["files"]["traffic"] < 0.25 and seen["by file"]["traffic"] < 1.25
+    assert seen["files"]["traffic"] < 0.2 and seen["by file"]["traffic"] < 1.25
     assert any("the workers cannot read the dataset" in text for text in seen["warnings"])
     np.testing.assert_allclose(seen["losses"], seen["losses"][0], rtol=1e-4)
     for name in ("ours", "backup"):

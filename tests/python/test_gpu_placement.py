@@ -54,11 +54,11 @@ def test_sampling_runs_on_the_first_gpu_unless_it_is_pinned(on_gpus, pin, gpus):
     assert not gpus or all(copy.dtype == "float" for copy in activity.to_host)
 
 
-def test_a_batch_function_keeps_its_variable_and_runs_on_the_first_gpu(on_gpus):
+def test_a_batch_function_keeps_its_variable_and_is_split(on_gpus):
     w = tf.Variable(floats(4, 4))
     batched = tf.nondifferentiable_batch_function(1, 8, 10)(lambda x: x @ w)
     activity = assert_agrees_on_gpus(on_gpus(lambda x: batched(x), {"x": X}, [w]), {"x": X})
-    assert gpus_of(activity, "MatMul") == {0}
+    assert gpus_of(activity, "MatMul") == {0, 1}
 
 
 def rename_ops(path, names):

@@ -189,8 +189,10 @@ def test_a_table_that_a_dataset_reads_is_trained_with_its_slots():
         rows = tf.data.Dataset.range(8).batch(8).map(lambda ids: tf.gather(table, ids))
 
         def step(x):
-            tf.raw_ops.ResourceApplyAdagrad(var=table.handle, accum=slot.handle, lr=0.1, grad=x)
-            return rows.get_single_element() * x
+            ends = {"var": table.handle, "accum": slot.handle}
+            # TensorFlow does not know that the dataset reads the table.
+            with tf.control_dependencies([tf.raw_ops.ResourceApplyAdagrad(**ends, lr=0.1, grad=x)]):
+                return rows.get_single_element() * x
 
         return step
 

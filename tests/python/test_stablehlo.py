@@ -84,6 +84,7 @@ def test_padding_reaches_no_result(emitted, tmp_path):
 
 
 def test_int64_and_unseeded_numbers(emitted, tmp_path):
+    tf.random.set_seed(None)
     inputs = {"x": np.arange(6) + 2**40}
     model = export(tmp_path / "model", lambda x: (x * 3, tf.random.normal([6, 50])), inputs)
     sharded = emitted(model, "3")

@@ -148,10 +148,12 @@ def a_batch():
     return tf.constant(floats(8, 16)), tf.constant(floats(8, 4))
 
 
+def takes_memory(variable):
+    return bool(tf.raw_ops.VarIsInitializedOp(resource=variable.handle))
+
+
 def holds_values(model):
-    return [
-        bool(getattr(w, "_value", w).is_initialized()) for w in model.weights if len(w.shape) > 1
-    ]
+    return [takes_memory(getattr(w, "_value", w)) for w in model.weights if len(w.shape) > 1]
 
 
 @both
@@ -238,7 +240,7 @@ def test_a_plain_model_keeps_the_values_that_it_was_given(tmp_path):
             given,
         )
         gs.verify(sharded)
-    assert not first.is_initialized()
+    assert not takes_memory(first)
 
 
 def test_a_hollow_model_leaves_other_models_slots_ordinary():

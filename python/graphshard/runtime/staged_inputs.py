@@ -29,6 +29,9 @@ class Rewrite:
         self._types = [node.attr["dtype"].type for node in self._inputs]
         self._home = host_of(self._inputs[0].device)
         self._is_local: dict[str, bool] = dict.fromkeys(inputs, True)
+        # Most segments are called by name.
+        functions = (function.signature for function in graph.library.function)
+        self._pure_ops = {*PURE_OPS, *(each.name for each in functions if not each.is_stateful)}
         self._copies: set[str] = set()
         self.key = graph.node.add(name="graphshard/staged", op="Placeholder", device=self._home)
         self.key.attr["dtype"].type = tf.int64.as_datatype_enum
@@ -63,7 +66,7 @@ class Rewrite:
             node, self._is_local[name] = self._nodes.get(name), False
             self._is_local[name] = (
                 node is not None
-                and node.op in PURE_OPS
+                and node.op in self._pure_ops
                 and node.device == self._home
                 and all(self._can_be_local(x) for x in node.input if not x.startswith("^"))
             )

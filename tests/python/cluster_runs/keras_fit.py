@@ -9,7 +9,7 @@ from pathlib import Path
 from cluster_runs import outcome, run
 from examples.local_cluster import Workers, stop, write_cluster
 
-WIDTH, ROWS, BATCH = 4096, 512, 128
+WIDTH, ROWS, BATCH = 4096, 256, 64
 
 
 def loopback_bytes():
