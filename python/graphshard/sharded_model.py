@@ -89,6 +89,24 @@ class ShardedModel:
         return MappingProxyType({key: functools.partial(self._enter, key) for key in self._keys})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        key, endpoints = self._default_endpoints()
+        # Where the original itself cannot be called, its signature comes before the function in it.
+        if (
+            key
+            and not self._endpoints_named("__call__")
+            and self._is_for_signature(key, args, kwargs)
+        ):
+            endpoints = []
+        return self._call_endpoint(key, endpoints, *args, **kwargs)
+
+    def _is_for_signature(self, key: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        if len(args) != 1:
+            return False
+        if isinstance(args[0], Mapping):
+            return {*args[0], *kwargs} <= self._input_keys[key]
+        return len(self._input_keys[key]) == 1
+
+    def _default_endpoints(self) -> tuple[str | None, list["Endpoint"]]:
         keys = self._keys
         key = DEFAULT_KEY if DEFAULT_KEY in keys else keys[0] if len(keys) == 1 else None
         own = self._endpoints_named("__call__")
@@ -98,8 +116,9 @@ class ShardedModel:
                 if keys
                 else "the model has no signature; name its tensors with feeds= and fetches="
             )
-        endpoints = own or [each for each in self._endpoints if each.key == key]
-        return self._call_endpoint(key, endpoints, *args, **kwargs)
+        others = [each for each in self._endpoints if each.key == key]
+        # A signature's own wrapper comes last.
+        return key, own or sorted(others, key=lambda each: each.name.startswith("signatures"))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if not name.startswith("_") and self._path and not self._is_closed:
@@ -117,7 +136,11 @@ class ShardedModel:
 
         from graphshard.keras_layer import layer_class
 
-        function = getattr(self, endpoint) if endpoint else self
+        function = (
+            getattr(self, endpoint)
+            if endpoint
+            else functools.partial(self._call_endpoint, *self._default_endpoints())
+        )
         return layer_class((keras or tf.keras).layers.Layer)(function, name)
 
     def __repr__(self) -> str:

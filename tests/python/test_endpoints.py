@@ -73,10 +73,12 @@ def test_a_keras_model_has_its_structure(version, arrange, through_the_command, 
     (model.export if version == "keras" else model.save)(str(tmp_path / "model"))
     _, loaded = through_the_command()
     inputs = {"a": X, "b": -X}
-    assert_alike(loaded(inputs), model(inputs))
     if version == "keras":
+        # An export has no `__call__`.
+        assert loaded(inputs).keys() == loaded.signatures["serve"](inputs).keys()
         assert_alike(loaded.serve(inputs), model(inputs))
     else:
+        assert_alike(loaded(inputs), model(inputs))
         assert_alike(loaded(inputs, training=False), model(inputs))
         with pytest.raises(gs.UsageError, match="'training' was False"):
             loaded(inputs, training=True)

@@ -212,7 +212,7 @@ class StablehloBackend : public Backend {
     remove_annotations(local);
   }
 
-  json manifest_;
+  json manifest_ = json::object();
   std::set<int64_t> valued_;
   std::map<std::string, std::string> files_;
 };

@@ -13,13 +13,13 @@ Tensor gather_along(Op& c, X x, int64_t axis) {
   const int64_t batch = c.attr("batch_dims").integer();
   const int shared = batch < 0 ? c[1].axis(batch) : static_cast<int>(batch);
   const int first = axis == 0 ? shared : x.axis(axis);
-  const Tensor taken = gather(x, as_rows(c[1]), first, shared);
+  Tensor taken = gather(x, as_rows(c[1]), first, shared);
   if (taken.size() > 0) c.require_in_range(c[1], {x.dim(first)});
   return taken;
 }
 
 Tensor gather_nd(Op& c, X x) {
-  const Tensor taken = gather(x, c[1]);
+  Tensor taken = gather(x, c[1]);
   c.require_in_range(c[1], part_of(x.shape, 0, c[1].dim(-1)));
   return taken;
 }

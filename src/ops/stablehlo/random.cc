@@ -126,8 +126,8 @@ Tensor truncated_normal(const Philox& stream, int64_t count, DataType type) {
   const int64_t width = words_for(type);
   const int64_t group = 4 / width;
   const Shape blocks = {(count + group - 1) / group, kTries / group};
-  const Tensor places =
-      iota(code, blocks, 0, kLong) * (group * kBlocksReserved / 4) + iota(code, blocks, 1, kLong);
+  const int64_t stride = group * kBlocksReserved / 4;
+  const Tensor places = iota(code, blocks, 0, kLong) * stride + iota(code, blocks, 1, kLong);
   const Tensor words = reshape(stream.moved_by(places).block(), {blocks[0] * kTries, width});
   const Tensor tries = reshape(normal_from(words, type), {blocks[0], 1, kTries});
   const Tensor is_near = abs(tries) < 2;
@@ -137,7 +137,7 @@ Tensor truncated_normal(const Philox& stream, int64_t count, DataType type) {
 }
 
 Tensor integers_from(Op& c, X words) {
-  const Tensor bits =
+  Tensor bits =
       words.dim(1) == 2 ? joined_words(column(words, 0), column(words, 1)) : column(words, 0);
   if (c.place_of("minval") < 0) return bits;
   const Tensor least = c[c.place_of("minval")];

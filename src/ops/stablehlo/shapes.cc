@@ -138,7 +138,7 @@ Tensors concat_offset(Op& c) {
 
 Tensor invert_permutation(Op& c) {
   const Tensor places = iota(c.code, c[0].shape, 0, c.type());
-  const Tensor inverse = scatter(like(places, -1), expand(c[0], 1), places);
+  Tensor inverse = scatter(like(places, -1), expand(c[0], 1), places);
   c.require(inverse >= 0, "its operand is no permutation");
   return inverse;
 }

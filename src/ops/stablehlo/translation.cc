@@ -70,7 +70,7 @@ void Op::require_in_range(X indices, const Shape& limits) {
 }
 
 Tensor Op::places_to_update(X indices, const Shape& limits) {
-  const Tensor places = convert(indices, DataType::kInt64);
+  Tensor places = convert(indices, DataType::kInt64);
   if (places.size() == 0) return places;
   const Tensor is_foreign = equal(places, kForeignIndex) &
                             code.integer(node.has_attr(kSkipsForeignAttr), DataType::kBool);

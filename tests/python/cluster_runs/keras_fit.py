@@ -128,7 +128,8 @@ def with_workers(cluster, workers):
     workers.restart(1)
     seen["no checkpoint"] = [
         outcome(lambda: repr(model.fit(rows, verbose=0))),
-        outcome(lambda: repr(model.get_weights())),
+        # The other worker has a copy of the weights, but only its share of the momentum.
+        outcome(lambda: repr(max(model.optimizer.variables, key=lambda v: len(v.shape)).numpy())),
     ]
     return seen
 
