@@ -26,6 +26,8 @@ struct LowerOptions {
   std::string batch = {};
   // With `fetches`: dropouts hand on their inputs.
   bool no_dropout = false;
+  // Or "stablehlo", for one program that a device for each replica runs under JAX.
+  std::string emit = "tensorflow";
 };
 
 struct LowerSummary {

@@ -134,6 +134,7 @@ void bind_lower(nb::module_& module) {
   nb::class_<LowerOptions>(module, "LowerOptions")
       .def(nb::init<>())
       .def_rw("devices", &LowerOptions::devices)
+      .def_rw("emit", &LowerOptions::emit)
       .def_rw("batch", &LowerOptions::batch)
       .def_rw("no_dropout", &LowerOptions::no_dropout)
       .def_rw("float32", &LowerOptions::float32)

@@ -60,6 +60,7 @@ class ShardOptions:
 
 class LowerOptions:
     devices: str
+    emit: str
     batch: str
     no_dropout: bool
     float32: bool

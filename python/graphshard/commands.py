@@ -56,6 +56,7 @@ def lower(
     link: bool = False,
     follow_links: bool = False,
     devices: Names = "cpu",
+    emit: str = "tensorflow",
     float32: bool = False,
     batch: int | str | None = None,
     no_dropout: bool = False,
@@ -75,6 +76,7 @@ def lower(
     options = filled(
         _core.LowerOptions(),
         devices=",".join(name_list(devices)),
+        emit=emit,
         float32=float32,
         batch="" if batch is None else str(batch),
         no_dropout=no_dropout,
@@ -91,6 +93,8 @@ def lower(
     plan = Summary(summary.to_json(), summary.to_text())
     # The output keeps the other meta graphs, as they were.
     origin = Origin(Path(model).absolute())
+    if emit == "stablehlo":
+        return StablehloModel(path.absolute(), plan, origin, scratch)
     return ShardedModel(path.absolute(), plan, origin, scratch, tags=source.tags)
 
 

@@ -11,6 +11,8 @@ void define_lower_command(Command& command) {
   add_output_arguments(command, arguments.destination);
   command.option("--devices", "cpu|gpu|LIST", options.devices,
                  "One for each core of each replica, or a list for them to share");
+  command.option("--emit", "tensorflow|stablehlo", options.emit,
+                 "Write a model for TensorFlow (the default), or StableHLO for JAX to run");
   command.flag("--float32", options.float32, "Compute in float32 instead of bfloat16");
   command.flag("--shard-update", options.shard_update,
                "Split the variables and their update among the replicas");

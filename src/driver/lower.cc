@@ -2,6 +2,7 @@
 
 #include "backend/tensorflow/device_check.h"
 #include "driver/guard.h"
+#include "driver/replicas_for_xla.h"
 #include "ir/call_graph.h"
 #include "ir/traversal.h"
 #include "model/edits/checkpoint_check.h"
@@ -176,6 +177,42 @@ void do_without_checkpoint(Model& model, LowerSummary& summary) {
       "trained ones)");
 }
 
+bool emits_stablehlo(const LowerOptions& options, const ModelDestination& destination) {
+  if (!names_stablehlo(options.emit)) return false;
+  if (options.devices != "cpu")
+    fail_usage("--emit stablehlo takes no --devices; JAX's are taken in order");
+  if (options.shard_update) fail_usage("lower --emit stablehlo takes no --shard-update");
+  if (format_of(destination) != ModelFormat::kSavedModel)
+    fail_usage("--emit stablehlo takes no file as its output, but a folder");
+  return true;
+}
+
+// All devices run a cluster that has one replica.
+int common_replicas(const LowerSummary& summary) {
+  int replicas = 1;
+  for (const LowerSummary::Cluster& cluster : summary.clusters) {
+    if (cluster.replicas > 1 && replicas > 1 && cluster.replicas != replicas) {
+      fail("--emit stablehlo takes clusters of one size, and these have {} and {} replicas",
+           replicas, cluster.replicas);
+    }
+    replicas = std::max(replicas, cluster.replicas);
+  }
+  return replicas;
+}
+
+void write_for_xla(Model model, const ModelSource& source, const ModelDestination& destination,
+                   const LowerOptions& options, LowerSummary& summary) {
+  const int replicas = common_replicas(summary);
+  ShardSummary written =
+      emit_replicas(std::move(model), replicas, source, destination, options.instrumentation);
+  std::ranges::move(written.notes, std::back_inserter(summary.notes));
+  if (std::ranges::any_of(summary.clusters, [](const auto& c) { return c.cores_per_replica > 1; }))
+    summary.notes.emplace_back("one device does the work of all of a replica's cores");
+  summary.output = destination.path;
+  summary.devices = Target::parse(Mesh::parse(std::to_string(replicas)), "cpu").devices;
+  summary.loading_code = std::move(written.loading_code);
+}
+
 LowerSummary lower_model(const ModelSource& source, const ModelDestination& destination,
                          const LowerOptions& options) {
   const bool has_entry = !options.fetches.empty() || !options.targets.empty();
@@ -184,6 +221,7 @@ LowerSummary lower_model(const ModelSource& source, const ModelDestination& dest
       (options.fetches.empty() || !options.targets.empty()))
     fail_usage(
         "--batch and --no-dropout are for inference: they need --fetch, and take no --target");
+  const bool is_for_xla = emits_stablehlo(options, destination);
   PassManager passes(options.instrumentation);
   LowerSummary summary;
   Model model;
@@ -203,6 +241,11 @@ LowerSummary lower_model(const ModelSource& source, const ModelDestination& dest
   lower_tpu_module(module, target, options, saved_functions(model), passes, summary);
   check_entry_points_stay(model, entry_points);
   update_collections(model, has_entry);
+  if (is_for_xla) {
+    passes.report();
+    write_for_xla(std::move(model), source, destination, options, summary);
+    return summary;
+  }
   const ModelFormat format = format_of(destination);
   const bool becomes_saved_model =
       format == ModelFormat::kSavedModel && model.format != ModelFormat::kSavedModel;

@@ -13,6 +13,7 @@
 #include "driver/host_state.h"
 #include "driver/planning.h"
 #include "driver/planning_sizes.h"
+#include "driver/replicas_for_xla.h"
 #include "graphshard/shard.h"
 #include "ir/call_graph.h"
 #include "ir/diagnostics.h"
@@ -51,6 +52,7 @@
 #include "spmd/partition.h"
 #include "support/error.h"
 #include "support/text.h"
+#include "tpu/import/hidden_collectives.h"
 #include "tpu/import/refusals.h"
 
 namespace graphshard {
@@ -120,9 +122,7 @@ Target target_of(const Mesh& mesh, const ShardOptions& options) {
 
 // Refuses the flags that go only with TensorFlow's output.
 bool emits_stablehlo(const ShardOptions& options, const ModelDestination& destination) {
-  if (options.emit == "tensorflow") return false;
-  if (options.emit != "stablehlo")
-    fail_usage("--emit takes tensorflow or stablehlo, not '{}'", options.emit);
+  if (!names_stablehlo(options.emit)) return false;
   const std::pair<std::string_view, bool> flags[] = {
       {"--pipeline", !options.pipeline.empty()},
       {"--cluster; JAX's processes share the mesh", !options.cluster_file.empty()},
@@ -173,10 +173,7 @@ class ShardPipeline {
         return ShardPipeline(destination_, options_).run(source, large);
       }
     }
-    passes_.transform("infer-shapes", *model_.module, [&] {
-      place_host_state(program_, model_, entries_, user_layouts_, planner_.mesh());
-      restructure(program_, facts_);
-    });
+    infer_shapes();
     if (has_tensorflow_gpus()) passes_.time("keep-pins", [&] { keep_pins(); });
     choose_layouts();
     if (passes_.verifies()) layouts_->verify();
@@ -190,6 +187,21 @@ class ShardPipeline {
     if (!options_.save_layouts.empty())
       write_layouts(planner_.saved_text(), options_, destination_.force, summary_);
     if (wants_report(options_)) passes_.time("report", [&] { report(source); });
+    passes_.report();
+    return std::move(summary_);
+  }
+
+  ShardSummary run_for_replicas(Model model, int replicas, const ModelSource& source) {
+    model_ = std::move(model);
+    passes_.time("find-entries", [&] { prepare(source, {}); });
+    tidy();
+    infer_shapes();
+    choose_layouts();
+    make_local_program();
+    spread_over_replicas(local_, replicas);
+    if (passes_.verifies()) verify_local_program(local_);
+    target_.mesh = local_.mesh;
+    emit_and_write();
     passes_.report();
     return std::move(summary_);
   }
@@ -217,6 +229,11 @@ class ShardPipeline {
     check_dump_folder(options_.instrumentation.dump_dir, source, destination_);
     const bool imports_weights = is_safetensors(source.checkpoint);
     model_ = read_model({source.path, imports_weights ? "" : source.checkpoint, source.tags});
+    prepare(source, moved);
+  }
+
+  void prepare(const ModelSource& source, const ConstantNames& moved) {
+    const bool imports_weights = is_safetensors(source.checkpoint);
     refuse_sharded_model(model_);
     remove_device_check(model_.module->graph());
     if (!options_.dry_run) check_destination(model_, destination_);
@@ -282,6 +299,13 @@ class ShardPipeline {
       // Given a mask, Keras 2's implementations for GPUs are conditionals with large gradients.
       if (!for_gpus.empty()) separate_optionals(program_);
       if (passes_.inspects()) drop_other_functions(program_);
+    });
+  }
+
+  void infer_shapes() {
+    passes_.transform("infer-shapes", *model_.module, [&] {
+      place_host_state(program_, model_, entries_, user_layouts_, planner_.mesh());
+      restructure(program_, facts_);
     });
   }
 
@@ -478,6 +502,24 @@ class ShardPipeline {
 };
 
 }  // namespace
+
+bool names_stablehlo(std::string_view emit) {
+  if (emit != "tensorflow" && emit != "stablehlo")
+    fail_usage("--emit takes tensorflow or stablehlo, not '{}'", emit);
+  return emit == "stablehlo";
+}
+
+ShardSummary emit_replicas(Model model, int replicas, const ModelSource& source,
+                           const ModelDestination& destination,
+                           const Instrumentation& instrumentation) {
+  ShardOptions options;
+  options.mesh = kMeshOfOneReplica;
+  options.emit = "stablehlo";
+  options.instrumentation = instrumentation;
+  // The numbers of its dumps would begin anew.
+  options.instrumentation.dump_dir.clear();
+  return ShardPipeline(destination, options).run_for_replicas(std::move(model), replicas, source);
+}
 
 ShardSummary shard(const ModelSource& source, const ModelDestination& destination,
                    const ShardOptions& options) {

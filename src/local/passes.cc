@@ -10,6 +10,7 @@
 #include "local/micro_batches/loops.h"
 #include "local/micro_batches/time_axis.h"
 #include "local/pacing.h"
+#include "local/quantized_operands.h"
 #include "local/recompute/recompute.h"
 #include "local/stages/assignment.h"
 #include "local/stages/pipeline.h"
@@ -88,6 +89,9 @@ constexpr LocalPass kRewritingPasses[] = {
 };
 
 constexpr LocalPass kSchedulingPasses[] = {
+    {"unquantize-loop-operands", "Pass quantized tensors into loops as plain integers",
+     [](LocalProgram& program, const Target&) { unquantize_loop_operands(program); },
+     /*changes_estimates=*/false},
     {"place-host-work", "For GPUs, mark what must run on their hosts",
      [](LocalProgram& program, const Target& target) {
        if (target.has_gpus) mark_host_work(program);

@@ -8,6 +8,10 @@
 
 namespace graphshard {
 
+inline bool is_barrier(const Node& node) {
+  return node.has_attr(kBookkeepingAttr) && node.num_inputs() == 0 && node.num_outputs() == 0;
+}
+
 // Adds the barriers, as nodes that run once, and notes which variables signatures update.
 void separate_writes_from_failures(LocalProgram& program);
 

@@ -365,3 +365,20 @@ def test_a_seeded_draw_that_outlasts_its_tf1_loop_is_refused(graphshard, tmp_pat
     model = export_v1(tmp_path / "model", build)
     done = graphshard("shard", model, "--dry-run", "--mesh", "2", status=1)
     assert "runs whatever its loop's condition says" in done.stderr
+
+
+def test_a_loop_reads_a_quantized_tensor(graphshard, tmp_path):
+    def build():
+        x, w = v1.placeholder(tf.float32, [4, 6], "x"), v1.placeholder(tf.uint8, [6, 6], "w")
+        stored = tf.bitcast(w, tf.quint8)
+
+        def layer(i, y):
+            weights = tf.quantization.dequantize(stored, tf.reduce_min(y), 9.0)
+            return i + 1, tf.tanh(y @ weights / 50)
+
+        return {"x": x, "w": w}, {"y": tf.while_loop(lambda i, _: i < 2, layer, (0, x))[1]}
+
+    model = export_v1(tmp_path / "model", build)
+    inputs = {"x": floats(4, 6), "w": np.arange(36, dtype="u1").reshape(6, 6)}
+    sharded = Loaded(shard(graphshard, model, "2", *layouts("w=data")).path)
+    assert_same(Loaded(model)(**inputs), sharded(**inputs))

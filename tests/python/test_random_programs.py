@@ -45,8 +45,18 @@ def run(*arguments, command=COMMAND):
         ("shard --gpus", range(110, 150), "gpus"),
         ("lower --gpus", range(25, 50), "gpus"),
         ("shard --stablehlo", range(20), "stablehlo"),
+        ("lower --stablehlo", range(15), "stablehlo"),
     ],
-    ids=["shard", "network", "lower", "reshard", "shard_on_gpus", "lower_on_gpus", "stablehlo"],
+    ids=[
+        "shard",
+        "network",
+        "lower",
+        "reshard",
+        "shard_on_gpus",
+        "lower_on_gpus",
+        "stablehlo",
+        "lower_as_stablehlo",
+    ],
 )
 def test_programs_agree_with_tensorflow(kind, seeds, features):
     done = run("--kind", *kind.split(), "--seeds", *seeds)

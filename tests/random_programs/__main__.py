@@ -139,8 +139,8 @@ def main():
     parser.add_argument("--shrink", type=int, default=5, help="how many faults of a kind to shrink")
     parser.add_argument("--verbose", action="store_true", help="print every verdict")
     options = parser.parse_args()
-    if options.stablehlo and (options.gpus or options.kind in ("lower", "reshard")):
-        parser.error("--stablehlo goes with the outputs of shard, on CPUs")
+    if options.stablehlo and (options.gpus or options.kind == "reshard"):
+        parser.error("--stablehlo goes with the outputs of shard and lower, on CPUs")
     seeds = options.seeds or range(options.first, options.first + options.count)
     counts, features, ops = collections.Counter(), collections.Counter(), set()
     with tempfile.TemporaryDirectory() as folder:

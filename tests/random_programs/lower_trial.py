@@ -1,17 +1,17 @@
 """One random program as a TPU cluster, lowered and held against each replica's evaluation."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 from tensorflow.python.compiler.xla.experimental import xla_sharding
 from tensorflow.python.tpu.ops import tpu_ops
 from tpu_models import assignment
 
-from . import arithmetic, compiled, containers, control, movement, replicas, state
+from . import arithmetic, compiled, containers, control, movement, replicas, saved_models, state
 from .program import Evaluation, Samples, eager_handle, is_fixed, unchanged
 from .scope import Generator, read
-from .trial import Trial, handle_of, import_graph, new_graph, open_output_session
+from .trial import NOT_FOR_XLA, Trial, handle_of, import_graph, new_graph, open_output_session
 
 STEPS = 2
 INFEED_TYPES = {tf.float32, tf.bfloat16, tf.int32, tf.int64, tf.bool}
@@ -51,8 +51,14 @@ class LowerTrial(Trial):
     def plan(self):
         return [f"{self.replicas} replicas on {self.devices} devices, split at {self.layouts}"]
 
+    def on_xla(self):
+        quirks = [quirk for quirk in self.quirks if quirk != "infeed"]
+        return replace(self, quirks=(*quirks, "stablehlo"))
+
     def may_stop_with(self, message):
         """Replicas must agree on a branch that has an exchange, even if none of them takes it."""
+        if "stablehlo" in self.quirks and NOT_FOR_XLA.search(message):
+            return True
         conditionals = (control.cond, control.case, containers.from_branch)
         branches = [step for step in self.program.walk() if step.function in conditionals]
         inner = {s.function for branch in branches for b in branch.blocks() for s in b.walk()}
@@ -124,11 +130,31 @@ class LowerTrial(Trial):
                 tf.identity(y, name[:-2])
         return graph.as_graph_def(), self.expected()
 
+    def _feeds(self):
+        return {f"{x}{r}:0": y.numpy() for x in self.inputs() for r, y in enumerate(x.samples)}
+
+    def _compiled_for_xla(self, compiler, graph_def):
+        model, out = compiler.folder / "in.pb", compiler.folder / "out"
+        model.write_bytes(graph_def.SerializeToString())
+        ends = [f"--feed={name[:-2]}={name}" for name in self._feeds()]
+        ends += [f"--fetch={name[:-2]}={name}" for name in self._names()]
+        compiler.on_files("lower", model, out, "--emit=stablehlo", *ends)
+        loaded, got = saved_models.InJax(out, self.replicas, self.quirks), {}
+        with loaded.session:
+            for step in range(STEPS):
+                results = loaded.run("serving_default", self._names(), self._feeds())
+                got |= {
+                    f"{n} of step {step}": y for n, y in zip(self._names(), results, strict=True)
+                }
+        return got
+
     def compiled(self, compiler, graph_def):
+        if "stablehlo" in self.quirks:
+            return self._compiled_for_xla(compiler, graph_def)
         kind = "GPU" if "gpus" in self.quirks else "CPU"
         devices = ",".join(f"/device:{kind}:{i}" for i in range(self.devices))
         lowered, _ = compiler("lower", graph_def, "--devices", devices)
-        feeds = {f"{x}{r}:0": y.numpy() for x in self.inputs() for r, y in enumerate(x.samples)}
+        feeds = self._feeds()
         first = [f"{w}/Assign" for w in self.variables()]
         graph = import_graph(lowered, [*self._names(), *feeds, *first, "enqueue"])
         got = {}

@@ -62,9 +62,12 @@ class InJax:
         self.folder, self.session = folder, graphshard.load(folder)
 
     def __call__(self, index, names, feeds):
+        return self.run(f"call{index}", names, feeds)
+
+    def run(self, key, names, feeds):
         inputs = {name.removesuffix(":0"): x for name, x in feeds.items()}
         try:
-            results = self.session.signatures[f"call{index}"](**inputs)
+            results = self.session.signatures[key](**inputs)
         except graphshard.CallError as error:
             raise tf.errors.InvalidArgumentError(None, None, str(error)) from error
         except Exception as error:

@@ -29,6 +29,7 @@ from . import (
 from .program import Evaluation, Variable, unchanged
 from .scope import Generator, draws, read
 from .trial import (
+    NOT_FOR_XLA,
     CompilerError,
     Trial,
     handle_of,
@@ -58,7 +59,6 @@ INSEPARABLE = re.compile(
     r"|runs whatever its loop's condition says|on GPUs.* its stack or array)",
     re.DOTALL,
 )
-NOT_FOR_XLA = re.compile("XLA cannot run|XLA needs this list")
 TOO_MANY_STAGES = re.compile(r"^exit [12]: .*more stages than layers", re.DOTALL)
 # The flags that spread a call over time, by the names under which a run counts them.
 OVER_TIME = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,6 +28,7 @@ STOPPED = "stopped as the manual says"
 INCONSISTENT = "on which TensorFlow disagrees with itself"
 UNSIMULATED = "that need XLA on a GPU"
 VACUOUS = "with only zeros or nothing to compare"
+NOT_FOR_XLA = re.compile("XLA cannot run|XLA needs this list")
 
 
 @dataclass

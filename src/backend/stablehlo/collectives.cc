@@ -22,7 +22,20 @@ std::string_view combining_op(Reduction reduction, DataType type) {
 class Groups {
  public:
   Groups(EntryState& entry, AxisList axes)
-      : entry_(entry), mesh_(entry.program.mesh), axes_(axes), size_(mesh_.num_shards(axes)) {}
+      : Groups(entry, axes, {span_of(0, entry.program.mesh.num_shards(axes))}) {}
+  // Each group lists equally many places along the axes.
+  Groups(EntryState& entry, AxisList axes, std::vector<Shape> groups)
+      : entry_(entry),
+        mesh_(entry.program.mesh),
+        axes_(axes),
+        groups_(std::move(groups)),
+        size_(static_cast<int>(groups_.at(0).size())),
+        members_(mesh_.num_shards(axes)) {
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      for (int place = 0; place < size_; ++place)
+        members_.at(groups_[group].at(place)) = {group, place};
+    }
+  }
 
   Tensor reduced(X x, std::string_view op) {
     Tensor total = write("all_reduce", bare(x), x.shape, "use_global_device_ids", op);
@@ -107,10 +120,16 @@ class Groups {
   }
 
  private:
-  int place_of(int lane) const { return mesh_.shard_of(entry_.device_of(lane), axes_); }
+  struct Member {
+    size_t group;
+    int place;
+  };
+
+  Member member(int lane) const { return members_[mesh_.shard_of(entry_.device_of(lane), axes_)]; }
+  int place_of(int lane) const { return member(lane).place; }
   int peer(int lane, int64_t place) const {
-    return entry_.lane_on(mesh_.neighbour(entry_.device_of(lane), axes_, static_cast<int>(place)),
-                          lane);
+    const auto shard = static_cast<int>(groups_[member(lane).group].at(place));
+    return entry_.lane_on(mesh_.neighbour(entry_.device_of(lane), axes_, shard), lane);
   }
   int64_t length_for(int taker, int giver, X lengths) const {
     return lengths.known.at(giver).at(place_of(taker)).value_or(0);
@@ -124,9 +143,10 @@ class Groups {
     std::vector<Shape> groups;
     for (int first = 0; first < mesh_.num_devices(); ++first) {
       if (mesh_.shard_of(first, axes_) != 0) continue;
-      groups.push_back(mapped(span_of(0, size_), [&](int place) -> int64_t {
-        return mesh_.neighbour(first, axes_, place);
-      }));
+      for (const Shape& group : groups_) {
+        groups.push_back(mapped(
+            group, [&](int shard) -> int64_t { return mesh_.neighbour(first, axes_, shard); }));
+      }
     }
     return code.add(
         name, {x}, x.type, shape,
@@ -137,15 +157,30 @@ class Groups {
   EntryState& entry_;
   const Mesh& mesh_;
   AxisList axes_;
+  std::vector<Shape> groups_;
   int size_;
+  std::vector<Member> members_;  // By place along the axes.
 };
+
+// A TPU's replicas may give what the partitioner never does.
+void check_replicas_operands(const Node& node, const Tensors& operands) {
+  X x = operands[0];
+  if (x.unpadded) unsupported("the replicas give it tensors of different shapes");
+  if (operands.size() == 1) return;
+  const int64_t size = x.dim(x.axis(node.attr("dimension").integer()));
+  if (size % operands[1].size() != 0)
+    invalid("{} replicas cannot share a dimension of size {} evenly", operands[1].size(), size);
+}
 
 }  // namespace
 
 Tensor write_collective(EntryState& entry, const Node& node, const Tensors& operands) {
-  if (node.has_attr(kGroupsAttr) || node.is(kSendRecvOp))
-    unsupported("only some devices take part in it");
-  Groups groups(entry, axes_of(node));
+  if (node.is(kSendRecvOp)) unsupported("only some devices take part in it");
+  if (node.has_attr(kGroupsAttr)) check_replicas_operands(node, operands);
+  Groups groups(entry, axes_of(node),
+                mapped(groups_of(node, entry.program.mesh), [](const std::vector<int>& group) {
+                  return Shape(group.begin(), group.end());
+                }));
   X x = operands[0];
   const auto dimension = [&](std::string_view key) { return x.axis(node.attr(key).integer()); };
   const std::string_view op = combining_op(reduction_of(node), x.type);

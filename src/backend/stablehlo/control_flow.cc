@@ -2,8 +2,10 @@
 
 #include <set>
 
+#include "backend/stablehlo/collectives.h"
 #include "backend/stablehlo/trip_count.h"
-#include "local/schedule.h"
+#include "local/devices.h"
+#include "local/write_phases.h"
 #include "stablehlo/uneven.h"
 
 namespace graphshard::hlo {
@@ -14,6 +16,25 @@ Items write_in_place(Scope& scope, Function& region, const Items& arguments) {
   Items results = inner.write(region, arguments);
   for (const auto& [slot, item] : inner.written()) scope.set_state(slot, item);
   return results;
+}
+
+bool communicates(Node& owner) {
+  return any_within({&owner},
+                    [](const Node& node) { return is_collective(node) || is_barrier(node); });
+}
+
+// Devices that communicate within `owner` must all go one way, or some would wait for ever. Once
+// one has failed their values may differ, so then all take way 0.
+Tensor common_way(Scope& scope, Node& owner, X way) {
+  if (is_known(way) && way.known.is_uniform()) return way;
+  if (owner.has_attr(kGroupsAttr)) {
+    const Tensor own = convert(way, DataType::kInt32);
+    scope.require(equal(least_of_all(scope.entry, own), -least_of_all(scope.entry, -own)), owner,
+                  "the replicas exchange values in it, and disagree on its condition");
+  }
+  scope.agree_on_failure();
+  return select(equal(scope.state(EntryState::kFailureSlot).tensor, EntryState::kNoFailure), way,
+                like(way, 0));
 }
 
 // Finds a form for each carried value that the body keeps, by writing the body until it does.
@@ -56,7 +77,11 @@ class LoopWriter {
       all[1].tensor.known = ByLane<Literal>::of(
           code_.lanes(), [&](int lane) { return Literal{lane % scope_.entry.micro_batches}; });
     }
-    return inner.write(body_, all);
+    Items results = inner.write(body_, all);
+    if (communicates(loop_) &&
+        (loop_.has_attr(kGroupsAttr) || Condition(inner, loop_, initial_).depends_on_data()))
+      results[0] = common_way(inner, loop_, results[0].tensor);
+    return results;
   }
 
   // These three return whether the body must be written again.
@@ -141,12 +166,10 @@ class LoopWriter {
     {
       const Code::Within within(code_, block, code_.lanes());
       // After a failure the values mean nothing, and might never end the loop.
-      const auto failure = std::ranges::find(slots_, EntryState::kFailureSlot);
-      if (failure != slots_.end() && Condition(inner, loop_, initial_).depends_on_data()) {
-        if (spans_devices(loop_)) inner.agree_on_failure();
-        const Item& now = results[loop_.num_outputs() + (failure - slots_.begin())] =
-            inner.state(*failure);
-        results[0] = results[0].tensor & equal(now.tensor, EntryState::kNoFailure);
+      if (is_one_of(EntryState::kFailureSlot, slots_) && !communicates(loop_) &&
+          Condition(inner, loop_, initial_).depends_on_data()) {
+        const Item failure = inner.state(EntryState::kFailureSlot);
+        results[0] = results[0].tensor & equal(failure.tensor, EntryState::kNoFailure);
       }
       body = Code::close(block, tensors_in(arguments), in_form(results));
     }
@@ -192,9 +215,11 @@ Items write_conditional(Scope& scope, Node& conditional, const Items& operands) 
   Code& code = scope.entry.code;
   const std::vector<Function*> branches = regions_of(conditional);
   const Items arguments(operands.begin() + 1, operands.end());
-  X index = operands[0].tensor;
+  Tensor index = operands[0].tensor;
   if (!operands[0].is(Item::Kind::kTensor) || index.rank() != 0)
     invalid("its condition is no scalar");
+  if (conditional.has_attr(kGroupsAttr) || (!is_known(index) && communicates(conditional)))
+    index = common_way(scope, conditional, index);
   std::vector<Arm> arms(branches.size());
   for (const int lane : code.lanes()) {
     const Element known = index.known ? index.known.at(lane)[0] : std::nullopt;
@@ -236,7 +261,9 @@ Items write_conditional(Scope& scope, Node& conditional, const Items& operands) 
   return results;
 }
 
-Items write_loop(Scope& scope, Node& loop, const Items& operands) {
+Items write_loop(Scope& scope, Node& loop, Items operands) {
+  if (loop.has_attr(kGroupsAttr) || (!is_known(operands[0].tensor) && communicates(loop)))
+    operands[0] = common_way(scope, loop, operands[0].tensor);
   X goes_on = operands[0].tensor;
   if (is_surely_true(!goes_on)) return operands;
   try {

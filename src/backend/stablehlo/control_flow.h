@@ -6,6 +6,6 @@
 namespace graphshard::hlo {
 
 Items write_conditional(Scope& scope, Node& conditional, const Items& operands);
-Items write_loop(Scope& scope, Node& loop, const Items& operands);
+Items write_loop(Scope& scope, Node& loop, Items operands);
 
 }  // namespace graphshard::hlo

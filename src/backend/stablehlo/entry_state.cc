@@ -1,6 +1,7 @@
 #include "backend/stablehlo/entry_state.h"
 
 #include "ir/diagnostics.h"
+#include "passes/variable_references.h"
 #include "stablehlo/uneven.h"
 #include "support/text.h"
 
@@ -40,12 +41,13 @@ EntryState::EntryState(const LocalProgram& local, const Entry& own)
 
 int EntryState::slot_of(const Node& maker) {
   if (const int variable = variable_number(maker); variable >= 0) return variable + 1;
-  if (names_variable(maker)) {
+  const std::string_view name = maker.attr("shared_name").string();
+  if (names_variable(maker) && name != kAnonymousVariable) {
     // The partitioner stages a variable in another layout for one op.
-    const std::string name(maker.attr("shared_name").string());
     if (!name.ends_with("/staged"))
       unsupported("it cannot be followed where the variable's handle goes");
-    const auto [found, is_new] = named_slots_.try_emplace("variable " + name, next_slot_);
+    const auto [found, is_new] =
+        named_slots_.try_emplace(fmt::format("variable {}", name), next_slot_);
     next_slot_ += is_new ? 1 : 0;
     return found->second;
   }

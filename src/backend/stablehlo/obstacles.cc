@@ -102,7 +102,7 @@ absl::flat_hash_set<const Node*> nodes_to_leave_out(const Entry& entry) {
 
 std::string advice_for(const Node& node) {
   const std::string feeds = feeds_for(node);
-  if (feeds.empty()) return {};
+  if (feeds.empty() || is_collective(node)) return {};
   return node.origin().function.empty() ? fmt::format("; {} cuts it off", feeds)
                                         : "; it lies in a function, where --feed cannot cut: "
                                           "export a signature that takes its result";

@@ -6,6 +6,7 @@
 #include "local/devices.h"
 #include "local/schedule.h"
 #include "local/stand_ins.h"
+#include "local/write_phases.h"
 #include "ops/stablehlo/translation.h"
 #include "ops/traits.h"
 #include "stablehlo/uneven.h"
@@ -61,7 +62,7 @@ class Scope::NodeOp : public Op {
   bool outlives_call(int slot) override { return slot <= std::ssize(entry_.program.variables); }
   bool has_value(int slot) override {
     if (entry_.starts_with_value(slot) || scope_.has_written(slot)) return true;
-    if (entry_.entry.is_signature) {
+    if (entry_.entry.is_signature && outlives_call(slot)) {
       unsupported(
           "the variable '{}' has no value from the checkpoint, or from an initialiser that XLA can "
           "run",
@@ -155,8 +156,7 @@ void Scope::write(Node& node) {
 void Scope::write_node(Node& node) {
   if (node.is(kShardIndexOp))
     return define(node.output(), convert(shard_index(entry, axes_of(node)), node.output().type()));
-  if (node.has_attr(kBookkeepingAttr) && node.num_outputs() == 0 && node.num_inputs() == 0)
-    return agree_on_failure();
+  if (is_barrier(node)) return agree_on_failure();
   if (has_regions(node) || (needs_arms(node) && (is_collective(node) || touches_container(node))))
     join();
   if (!has_regions(node) && !is_collective(node)) return translate(node, *translation_of(node));

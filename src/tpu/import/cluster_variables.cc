@@ -206,11 +206,11 @@ void ClusterVariables::hold_back(std::vector<PerDevice>& args) {
   }
 }
 
-Node* ClusterVariables::assert_agreement(const Copies& copies, Value first, Node* done) {
+Node* ClusterVariables::assert_agreement(Value source, const std::vector<Value>& values) {
   Builder b = builder_.on(devices_.target().host);
   std::vector<Value> agreements;
-  for (size_t i = 1; i < copies.handles.size(); ++i) {
-    const Value other = read(copies.handles[i], copies.use.type, done);
+  const Value first = values[0];
+  for (const Value other : std::span(values).subspan(1)) {
     const Value both_nan =
         b.op("LogicalAnd", {b.op("NotEqual", {first, first}), b.op("NotEqual", {other, other})});
     const Value same = b.op("LogicalOr", {b.op("Equal", {first, other}), both_nan});
@@ -219,7 +219,7 @@ Node* ClusterVariables::assert_agreement(const Copies& copies, Value first, Node
   const Value message = b.string(fmt::format(
       "The replicas give different values to the distributed variable {}, of which this model "
       "holds only one copy.",
-      original_handle(copies.source).node->name()));
+      original_handle(source).node->name()));
   return b.node("Assert", {b.op("All", {b.op("Pack", agreements), b.integer(0)}), message});
 }
 
@@ -243,8 +243,12 @@ void ClusterVariables::commit(Node* done) {
   for (const Copies& copies : copies_) {
     if (!copies.use.is_written) continue;
     const Value value = read(copies.handles[0], copies.use.type, done);
-    if (copies.use.checks_agreement && copies.handles.size() > 1)
-      before_stores.push_back(assert_agreement(copies, value, done));
+    if (copies.use.checks_agreement && copies.handles.size() > 1) {
+      std::vector<Value> values = {value};
+      for (const Value other : std::span(copies.handles).subspan(1))
+        values.push_back(read(other, copies.use.type, done));
+      before_stores.push_back(assert_agreement(copies.source, values));
+    }
     add_stores(copies.source, value, stores);
   }
   for (const Shards& shards : shards_) {

@@ -59,6 +59,18 @@ class ClusterVariables {
   // Stores the copies after `done`, and unlocks.
   void commit(Node* done);
 
+  // The parts of those, for a caller whose replicas share one program.
+  struct Store {
+    Value variable;
+    Value value;
+  };
+  Value read(Value handle, DataType type, Node* after);
+  Value initial_value(Value source, DataType type);
+  Value new_variable(Value initial, DataType type, const StaticShape& shape, int replica);
+  Node* after_first_values() { return builder_.after(first_writes_); }
+  Node* assert_agreement(Value source, const std::vector<Value>& values);
+  void add_stores(Value source, Value value, std::vector<Store>& stores);
+
  private:
   struct Copies {
     Value source;
@@ -71,20 +83,11 @@ class ClusterVariables {
     SplitVariable variable;
     std::vector<Value> handles = {};
   };
-  struct Store {
-    Value variable;
-    Value value;
-  };
 
   int64_t own_key() const;
   Node* set_row(int64_t key, Value value, Node* after);
   Value row_is(int64_t key, Value value, Node* after);
-  Value read(Value handle, DataType type, Node* after);
-  Value initial_value(Value source, DataType type);
-  Value new_variable(Value initial, DataType type, const StaticShape& shape, int replica);
   Node* assert_lock_is_kept(Node* done);
-  Node* assert_agreement(const Copies& copies, Value first, Node* done);
-  void add_stores(Value source, Value value, std::vector<Store>& stores);
 
   Function& function_;
   std::string name_;

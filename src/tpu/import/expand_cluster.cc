@@ -16,6 +16,7 @@
 #include "tpu/import/cluster_variables.h"
 #include "tpu/import/manual_regions.h"
 #include "tpu/import/replica_agreement.h"
+#include "tpu/import/replica_program.h"
 #include "tpu/import/sources.h"
 #include "tpu/import/tiling.h"
 #include "tpu/import/xla_kernels.h"
@@ -89,6 +90,11 @@ class ClusterExpansion {
       const auto is_on_core = [](const Node& node) { return place_of(node) != kHostPlace; };
       keep_xla_results(nodes_where(region->body(), is_on_core), devices_.target(),
                        [&](Value value) { return body.source_of(value); });
+    }
+    if (options.is_for_xla) {
+      body.end_regions_after_their_reads();
+      write_replica_program(op_, body, uses_, devices_, variables_, whole_);
+      return take_place_of_cluster();
     }
 
     if (options.takes_lock && !uses_.empty()) variables_.lock();
@@ -289,7 +295,6 @@ class ClusterExpansion {
   }
 
   void finish(const EmbeddedEntry& emitted) {
-    Node& cluster = *op_.node;
     Builder b(whole_.body(), "end");
     std::vector<Node*> work = emitted.effects;
     for (int replica = 0; replica < op_.replicas; ++replica) {
@@ -301,6 +306,11 @@ class ClusterExpansion {
     }
     std::erase_if(work, [](const Node* node) { return is_function_arg(*node); });
     variables_.commit(b.after(work));
+    take_place_of_cluster();
+  }
+
+  void take_place_of_cluster() {
+    Node& cluster = *op_.node;
     prune(whole_.body());
     remove_all_attrs(cluster);
     cluster.set_op(whole_.name());
@@ -315,7 +325,7 @@ class ClusterExpansion {
   const DeclaredShapes& shapes_;
   Function& whole_;
   ClusterVariables variables_;
-  absl::flat_hash_map<const Node*, VariableUse> uses_;  // By the body's argument.
+  VariableUses uses_;
 };
 
 }  // namespace

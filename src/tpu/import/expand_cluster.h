@@ -11,6 +11,8 @@ struct ExpansionOptions {
   bool shards_update;
   // Whether any cluster of the module changes a variable, so that those with variables take turns.
   bool takes_lock;
+  // Whether the replicas share one program: see replica_program.h.
+  bool is_for_xla;
 };
 
 // Puts the replicas of a `_TPUReplicate` node in its place. As on a TPU, they start when all inputs

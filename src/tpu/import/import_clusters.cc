@@ -97,8 +97,13 @@ void widen_outside_clusters(Module& module) {
 
 class ModuleLowerer {
  public:
-  ModuleLowerer(Module& module, const Target& target, bool use_float32, LowerSummary& summary)
-      : module_(module), target_(target), use_float32_(use_float32), summary_(summary) {}
+  ModuleLowerer(Module& module, const Target& target, const LowerOptions& options,
+                LowerSummary& summary)
+      : module_(module),
+        target_(target),
+        use_float32_(options.float32),
+        is_for_xla_(options.emit == "stablehlo"),
+        summary_(summary) {}
 
   // Functions that nothing names are there for their own sake.
   void note_roots(const std::vector<SavedFunction>& kept) {
@@ -148,7 +153,8 @@ class ModuleLowerer {
 
   void expand_clusters(bool splits_update) {
     const DeclaredShapes shapes(module_);
-    const ExpansionOptions options{use_float32_, splits_update, clusters_write_variables(module_)};
+    const ExpansionOptions options{use_float32_, splits_update, clusters_write_variables(module_),
+                                   is_for_xla_};
     allow_lowering_around_clusters(module_);
     if (use_float32_) widen_outside_clusters(module_);
     for (Graph* graph : module_.graphs()) {
@@ -174,7 +180,7 @@ class ModuleLowerer {
       for (Node* node : graph->nodes()) {
         if (is_device_end(*node)) become_queue_op(*node, {0, 0}, target_.host);
       }
-      widened += widen_where_no_kernel(*graph, target_);
+      if (!is_for_xla_) widened += widen_where_no_kernel(*graph, target_);
       for (Node* node : graph->nodes()) {
         if (node->is("IdentityN") && !node->is_untouched()) bypass_identity_list(*node);
       }
@@ -189,7 +195,7 @@ class ModuleLowerer {
       summary_.notes.push_back(fmt::format(
           "{} node(s) compute in float32, as they have no kernel for bfloat16", widened));
     }
-    note_doubtful_ops();
+    if (!is_for_xla_) note_doubtful_ops();
   }
 
  private:
@@ -257,6 +263,7 @@ class ModuleLowerer {
   Module& module_;
   const Target& target_;
   bool use_float32_;
+  bool is_for_xla_;
   LowerSummary& summary_;
   int cores_per_task_ = 0;
   std::vector<Function*> roots_;
@@ -274,7 +281,7 @@ Target lowering_target(Module& module, std::string_view text) {
 void lower_tpu_module(Module& module, const Target& target, const LowerOptions& options,
                       const std::vector<SavedFunction>& kept_functions, PassManager& passes,
                       LowerSummary& summary) {
-  ModuleLowerer lowerer(module, target, options.float32, summary);
+  ModuleLowerer lowerer(module, target, options, summary);
   lowerer.note_roots(kept_functions);
   passes.transform("replace-host-ops", module, [&] { lowerer.replace_host_ops(); });
   passes.transform("encapsulate", module, [&] { lowerer.encapsulate(kept_functions); });
