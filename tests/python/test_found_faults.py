@@ -382,3 +382,14 @@ def test_a_loop_reads_a_quantized_tensor(graphshard, tmp_path):
     inputs = {"x": floats(4, 6), "w": np.arange(36, dtype="u1").reshape(6, 6)}
     sharded = Loaded(shard(graphshard, model, "2", *layouts("w=data")).path)
     assert_same(Loaded(model)(**inputs), sharded(**inputs))
+
+
+def test_two_reshapes_of_an_empty_tensor_stay_two(graphshard, tmp_path):
+    def build():
+        x, size = v1.placeholder(tf.float32, [None, 0, 9]), v1.placeholder(tf.int32, [])
+        first = tf.reshape(x, [0, 3, size])
+        y = tf.reshape(first, [0, tf.shape(first)[1], -1, size // 3])
+        return {"x": x, "size": size}, {"y": y}
+
+    sharded = Loaded(shard(graphshard, export_v1(tmp_path / "model", build), "1").path)
+    assert sharded(x=floats(64, 0, 9), size=np.int32(24))["y"].shape == (0, 3, 3, 8)

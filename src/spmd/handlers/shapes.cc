@@ -67,7 +67,9 @@ void open_reshape(OpPartitioner& n) {
     Node* check = b.node("Assert", {agrees, message, whole}, {{"summarize", attr::integer(-1)}});
     return n.run_kernel()->add_control(check);
   }
-  if (!n.layout(0).cuts().empty()) {
+  // Grappler joins two Reshapes, after which an empty tensor's -1 stands for another size.
+  const bool is_empty = std::ranges::any_of(n.sizes(0), [](Dim size) { return size.is(0); });
+  if (is_empty || !n.layout(0).cuts().empty()) {
     const Value whole = reshaped_whole(n);
     std::vector<Size> local = n.local_shape(shape);
     for (int d = 0; d < std::ssize(local); ++d) {

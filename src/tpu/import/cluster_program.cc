@@ -216,7 +216,7 @@ class ClusterPlacer {
     node.remove_attr(kOnceAttr);
     node.remove_attr(kSharedAttr);
     const size_t first_id = node.graph().id_limit();
-    if (is_replica_collective(node) || node.is("XlaReplicaId")) {
+    if (is_replica_collective(node) || is_replica_id(node)) {
       make_local_collective(node, devices_);
     } else if (is_device_end(node)) {
       make_queue_op(node, is_on_one_core ? place : 0);

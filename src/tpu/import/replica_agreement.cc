@@ -44,10 +44,10 @@ bool ReplicaAgreement::reduces_over_all(const Node& node) const {
 
 bool ReplicaAgreement::differs_by_itself(const Node& node) const {
   if (is_interface(node) || only_reads_variable(node)) return false;
-  if (kind_ == Agreement::kPossible) return node.is("XlaReplicaId") || is_random_op(node);
+  if (kind_ == Agreement::kPossible) return is_replica_id(node) || is_random_op(node);
   if (is_replica_collective(node)) return !reduces_over_all(node);
   if (written_type(node) != DataType::kInvalid) return place_of(node) == kHostPlace;
-  return node.is_stateful() || node.is("XlaReplicaId") || !functions_named_by(node).empty();
+  return node.is_stateful() || is_replica_id(node) || !functions_named_by(node).empty();
 }
 
 void ReplicaAgreement::mark(Value value) {

@@ -87,7 +87,7 @@ class LocalCollective {
   }
 
   Value build() {
-    if (node_.is("XlaReplicaId")) return replica();
+    if (is_replica_id(node_)) return replica();
     const Value x = node_.input(0);
     if (node_.is("CollectivePermute")) return permute(x);
     const ReplicaGroups groups = groups_of(node_, devices_.mesh());
@@ -259,7 +259,7 @@ void make_local_collective(Node& node, const ClusterDevices& devices) {
 
 void replace_lone_collectives(Graph& graph) {
   for (Node* node : graph.nodes()) {
-    if (node->is("XlaReplicaId")) become_constant(*node, encode_integers(DataType::kInt32, {}, {}));
+    if (is_replica_id(*node)) become_constant(*node, encode_integers(DataType::kInt32, {}, {}));
     if (is_replica_collective(*node)) replace_lone_collective(*node);
   }
 }

@@ -14,6 +14,7 @@ inline constexpr std::string_view kReplicaGatherOp = "_ReplicaGather";
 void register_shard_collectives(Module& module);
 
 bool is_replica_collective(const Node& node);
+inline bool is_replica_id(const Node& node) { return node.is("XlaReplicaId"); }
 
 // The rows of its constant operand: groups of replicas, or a permutation's sources and targets.
 // `source_of` says what a value is another name for. If `replicas` is 0, the groups say how many.

@@ -178,7 +178,7 @@ class ReplicaProgram {
     for (Function* region : body_.regions()) {
       for (Node* node : region->body().nodes()) {
         refuse_unless_for_xla(*node);
-        if (is_replica_collective(*node) || node->is("XlaReplicaId")) {
+        if (is_replica_collective(*node) || is_replica_id(*node)) {
           make_local_collective(*node, devices_);
         } else if (is_random_op(*node) && cluster_.replicas > 1) {
           draw_own_numbers(*node);

@@ -80,7 +80,7 @@ bool draws_with_threefry(const Node& node, const std::function<Value(Value)>& so
 // Where bfloat16 has no kernel, the op is widened instead.
 bool lacks_kernel(const Node& node, const Target& target) {
   if (can_run(node, target) || node.is_stateful() || is_replica_collective(node) ||
-      is_device_end(node) || node.is("XlaReplicaId") || node.op().starts_with("TPU") ||
+      is_device_end(node) || is_replica_id(node) || node.op().starts_with("TPU") ||
       is_xla_manual_bound(node))
     return false;
   return !involves_type(node, DataType::kBfloat16) && !involves_type(node, DataType::kString) &&
