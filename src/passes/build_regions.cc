@@ -3,6 +3,7 @@
 #include "ir/diagnostics.h"
 #include "ir/verifier.h"
 #include "passes/compiled_calls.h"
+#include "passes/control_flow/conds.h"
 #include "passes/functional_ops.h"
 #include "passes/functionalize.h"
 #include "passes/gpu_implementations.h"
@@ -53,7 +54,13 @@ class RegionBuilder {
         for_gpus_(for_gpus) {}
 
   void run(Function& entry) {
+    const bool outlines = has_v1_control_flow(entry.body());
+    const std::vector<Function*> known = outlines ? module_.functions() : std::vector<Function*>();
     modernize(entry, /*is_entry=*/true);
+    if (outlines) {
+      for (const Function* function : module_.functions()) outlined_from_entry_.insert(function);
+      for (const Function* function : known) outlined_from_entry_.erase(function);
+    }
     build(entry, 0);
   }
 
@@ -163,8 +170,13 @@ class RegionBuilder {
   // A call of one of `owner`'s functions, to be inlined.
   Node* call(Graph& graph, const Node& owner, std::string_view role, const FunctionRef& callee,
              const std::vector<Value>& inputs, const std::vector<DataType>& results) {
+    // An op must have one name in all entries, as its seeded stream goes by that. What was a TF1
+    // conditional gets a name of its own in each, but its nodes' names are unique anyway.
+    const bool was_tf1_branch = functional_op(owner) != "While" &&
+                                outlined_from_entry_.contains(module_.find_function(callee.name));
     Node* made = Builder(graph).named(
-        fmt::format("{}/{}", owner.name(), role), "StatefulPartitionedCall", inputs,
+        was_tf1_branch ? std::string(role) : fmt::format("{}/{}", owner.name(), role),
+        "StatefulPartitionedCall", inputs,
         {{"f", attr::function(callee)}, {"Tout", attr::types(results)}});
     made->set_origin(owner.origin());
     const Compiled mark = keeps_compilation() ? compilation_within(owner) : Compiled::kNo;
@@ -262,6 +274,7 @@ class RegionBuilder {
   std::span<Function* const> for_gpus_;
   size_t inlined_nodes_ = 0;
   absl::flat_hash_set<const Function*> modernized_;
+  absl::flat_hash_set<const Function*> outlined_from_entry_;
 };
 
 }  // namespace

@@ -114,7 +114,15 @@ FAMILIES = {
     "gpt2": (
         lambda: transformers.TFGPT2LMHeadModel(
             transformers.GPT2Config(
-                vocab_size=WORDS, n_embd=32, n_layer=2, n_head=4, n_positions=64, **SPECIAL
+                vocab_size=WORDS,
+                n_embd=32,
+                n_layer=2,
+                n_head=4,
+                n_positions=64,
+                resid_pdrop=0,
+                embd_pdrop=0,
+                attn_pdrop=0,
+                **SPECIAL,
             )
         ),
         text,

@@ -228,6 +228,22 @@ def test_signatures_share_a_seeded_stream_as_each_loader_has_it(graphshard, tmp_
         assert_same(*(loaded.signatures[key](x=tf.constant(X)) for loaded in eager))
 
 
+def test_signatures_share_the_stream_of_an_op_in_a_tf1_conditional(graphshard, tmp_path):
+    def build(x):
+        w = counter("w")
+
+        def drawn():
+            return x + 1, after(w.assign_add(1.0), x + uniform(x))
+
+        plain, noisy = tf.cond(tf.reduce_sum(x) > 0, drawn, lambda: (x, x))
+        return {"a": {"plain": plain, "y": noisy}, "b": {"y": noisy}, "c": {"a": noisy, "b": plain}}
+
+    model = export_signatures(tmp_path / "m", build)
+    sessions = [Loaded(path) for path in (model, shard(graphshard, model, 4).path)]
+    for key in "abcb":
+        assert_same(*(loaded(key, x=X) for loaded in sessions))
+
+
 def test_a_stream_that_signatures_cannot_share_is_refused(graphshard, tmp_path):
     model = export_signatures(tmp_path / "m", two_signatures(drawn_in_a_loop(shuffled)))
     done = graphshard("shard", model, "-o", tmp_path / "out", "--mesh", 4, status=1)

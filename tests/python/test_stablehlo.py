@@ -129,6 +129,48 @@ def test_an_assertion_fails_where_its_branch_or_iteration_runs(emitted, tmp_path
     assert_agrees(model, sharded, good)
 
 
+def test_no_device_writes_after_another_has_failed_for_another_result(emitted, tmp_path):
+    w = tf.Variable(np.zeros((4, 2), "f4"))
+
+    def step(x, ids):
+        w.scatter_update(tf.IndexedSlices(tf.ones([2, 2]), ids))
+        return tf.debugging.check_numerics(x, "not finite")
+
+    def scattered_then_counted(x, ids):
+        with tf.control_dependencies([w.scatter_add(tf.IndexedSlices(x[:2], ids))]):
+            return w.assign_add(tf.ones([4, 2]))
+
+    good = {"x": floats(4, 2), "ids": np.int32([0, 3])}
+    nan_on_one_device = np.float32([[1, 1], [1, 1], [1, 1], [np.nan, 1]])
+    for function, bad in (
+        (step, {"x": nan_on_one_device}),
+        (scattered_then_counted, {"ids": np.int32([0, -1])}),
+    ):
+        model = export(tmp_path / function.__name__, function, good, [w])
+        sharded = emitted(model, "2", name=f"{function.__name__}_out")
+        with pytest.raises(gs.CallError):
+            sharded(**good | bad)
+        held = sharded._runner._state.arrays["variable/0"]
+        first, second = (np.array(shard.data) for shard in held.addressable_shards)
+        np.testing.assert_array_equal(first, second)
+        assert not first[1].any()
+
+
+def test_empty_inputs_and_a_compiled_gather_out_of_range(emitted, tmp_path):
+    def depthwise(x, kernel):
+        return tf.nn.depthwise_conv2d(x, kernel, [1, 1, 1, 1], "SAME"), tf.shape(x)
+
+    empty = {"x": floats(2, 3, 3, 0), "kernel": floats(2, 2, 0, 1)}
+    specs = {key: tf.TensorSpec([*x.shape[:2], None, None]) for key, x in empty.items()}
+    got = emitted(export(tmp_path / "empty", depthwise, specs), "2", name="first")(**empty)
+    assert sorted(np.shape(y) for y in got.values()) == [(2, 3, 3, 0), (4,)]
+
+    gather = tf.function(tf.gather, jit_compile=True)
+    inputs = {"x": floats(3, 2), "ids": np.int32([7, -2, 1])}
+    model = export(tmp_path / "gather", lambda x, ids: gather(x, ids), inputs)
+    assert_agrees(model, emitted(model, "1"), inputs)
+
+
 def test_an_empty_micro_batch_does_not_hide_a_failure(emitted, tmp_path):
     def checked(ids):
         with tf.control_dependencies([tf.Assert(tf.reduce_all(ids >= 0), ["negative"])]):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
@@ -79,14 +80,27 @@ class Compiled:
         ports = map(state_key, (*self.inputs, *self.read, *self.written))
         given = dict(zip(ports, (*inputs, *read, *written), strict=True))
         arguments = self._module.arguments
+        # XLA fails on a `shard_map` whose operands are all empty, so those are made within.
+        passed = [port for port in arguments if 0 not in port.shape]
+
+        def run_module(*shards: Any) -> tuple[Any, ...]:
+            own = dict(zip(map(state_key, passed), shards, strict=True))
+            operands = (
+                jnp.zeros(port.shape, dtype_of(port.dtype))
+                if 0 in port.shape
+                else own[state_key(port)]
+                for port in arguments
+            )
+            return tuple(MODULE.bind(*operands, module=self))
+
         on_each_device = jax.shard_map(
-            lambda *shards: tuple(MODULE.bind(*shards, module=self)),
+            run_module,
             mesh=self._mesh,
-            in_specs=tuple(self.sharding_of(port).spec for port in arguments),
+            in_specs=tuple(self.sharding_of(port).spec for port in passed),
             out_specs=tuple(self.sharding_of(port).spec for port in self.results),
             check_vma=False,
         )
-        values = on_each_device(*(given[state_key(port)] for port in arguments))
+        values = on_each_device(*(given[state_key(port)] for port in passed))
         made = dict(zip(map(state_key, self.results), values, strict=True))
         outputs = [made[state_key(port)] for port in self.results if port.kind == "output"]
         return outputs, [made[state_key(port)] for port in self.written], made.get("failure/0")

@@ -4,11 +4,13 @@
 #include "backend/stablehlo/control_flow.h"
 #include "backend/stablehlo/obstacles.h"
 #include "local/devices.h"
+#include "local/effects.h"
 #include "local/schedule.h"
 #include "local/stand_ins.h"
 #include "local/write_phases.h"
 #include "ops/stablehlo/translation.h"
 #include "ops/traits.h"
+#include "passes/node_lists.h"
 #include "stablehlo/uneven.h"
 
 namespace graphshard::hlo {
@@ -130,10 +132,16 @@ Items Scope::write(Function& region, const Items& arguments) {
   for (Node* node : region_order(region)) {
     if (is_rematerialized(*node)) write(*node);
   }
+  // The program's barriers keep a write only from the failures of the results that need it. Here
+  // all results are made in one order, so any failure may have come first.
+  const bool is_together = outer_ == nullptr || any_node(region.body(), is_barrier);
   if (const auto steps = entry.program.schedules.find(&region);
       steps != entry.program.schedules.end()) {
     for (const Step& step : steps->second) {
-      for (Node* node : step.nodes) write(*node);
+      for (Node* node : step.nodes) {
+        if (is_together && any_within({node}, is_device_write)) agree_on_failure();
+        write(*node);
+      }
     }
   }
   join();

@@ -14,13 +14,13 @@ Tensor gather_along(Op& c, X x, int64_t axis) {
   const int shared = batch < 0 ? c[1].axis(batch) : static_cast<int>(batch);
   const int first = axis == 0 ? shared : x.axis(axis);
   Tensor taken = gather(x, as_rows(c[1]), first, shared);
-  if (taken.size() > 0) c.require_in_range(c[1], {x.dim(first)});
+  if (taken.size() > 0 && !c.takes_any_index()) c.require_in_range(c[1], {x.dim(first)});
   return taken;
 }
 
 Tensor gather_nd(Op& c, X x) {
   Tensor taken = gather(x, c[1]);
-  c.require_in_range(c[1], part_of(x.shape, 0, c[1].dim(-1)));
+  if (!c.takes_any_index()) c.require_in_range(c[1], part_of(x.shape, 0, c[1].dim(-1)));
   return taken;
 }
 

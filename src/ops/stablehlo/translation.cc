@@ -71,7 +71,7 @@ void Op::require_in_range(X indices, const Shape& limits) {
 
 Tensor Op::places_to_update(X indices, const Shape& limits) {
   Tensor places = convert(indices, DataType::kInt64);
-  if (places.size() == 0) return places;
+  if (places.size() == 0 || takes_any_index()) return without_repeats(places);
   const Tensor is_foreign = equal(places, kForeignIndex) &
                             code.integer(node.has_attr(kSkipsForeignAttr), DataType::kBool);
   require(is_foreign | ((places >= 0) & (places < code.integers(limits, places.type))),
@@ -80,7 +80,7 @@ Tensor Op::places_to_update(X indices, const Shape& limits) {
 }
 
 Tensor Op::without_repeats(X places) {
-  if (!node.has_attr(kSkipsRepeatsAttr)) return places;
+  if (!node.has_attr(kSkipsRepeatsAttr) || places.size() == 0) return places;
   const Tensor is_first = equal(first_places(flatten(places)), iota(code, {places.size()}, 0));
   return select(reshape(is_first, places.shape), places, -1);
 }

@@ -38,6 +38,8 @@ class Op {
   // outside.
   Tensor places_to_update(X indices, const Shape& limits);
   Tensor without_repeats(X places);
+  // Under `jit_compile` a gather clamps an index that is out of range, and an update drops it.
+  bool takes_any_index() const { return node.has_attr("_compiled"); }
   // False once something has failed.
   virtual Tensor is_sound() = 0;
 

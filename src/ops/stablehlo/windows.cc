@@ -99,7 +99,9 @@ class Convolution {
     s_ = format_.sliding(image_, part_of(filter_, 0, filter_.size() - 2),
                          c.attr("strides").integers());
     groups_ = std::max<int64_t>(image_.back() / std::max<int64_t>(filter_.end()[-2], 1), 1);
-    if (groups_ * filter_.end()[-2] != image_.back() || filter_.back() % groups_ != 0)
+    const bool has_no_channels = image_.back() == 0 && given_.end()[-2] == 0;
+    if (!has_no_channels &&
+        (groups_ * filter_.end()[-2] != image_.back() || filter_.back() % groups_ != 0))
       invalid("the filter {} does not fit {} channels", shape_text(given_), image_.back());
   }
 
