@@ -349,6 +349,7 @@ class ShardPipeline {
       local_ = partition(*sharded_, target_,
                          {.states_costs = has_estimates() || passes_.dumps(),
                           .has_static_shapes = is_for_xla_,
+                          .gives_all_results = is_for_xla_,
                           .step = step_,
                           .hardware = hardware_});
       if (passes_.dumps()) annotate(local_, target_);

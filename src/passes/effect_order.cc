@@ -3,6 +3,7 @@
 #include <queue>
 #include <tuple>
 
+#include "ir/traversal.h"
 #include "ops/description.h"
 #include "ops/traits.h"
 
@@ -190,8 +191,44 @@ void EffectOrder::note_epochs(const std::vector<Node*>& order) {
   }
 }
 
+// Keeps the draws that lead to one of the node's outputs.
+void EffectOrder::keep_draws(Node& node, int output) {
+  if (!has_seeded_draw(node)) return;
+  std::vector<Node*>& kept = seeded_draws_[node.graph().function()];
+  if (!is_one_of(&node, kept) && !(has_regions(node) && has_effect(node))) kept.push_back(&node);
+  for (Function* region : regions_of(node)) {
+    for (const Node* user :
+         needed_in_order(region->body(), std::span(region->results()).subspan(output, 1))) {
+      for (const Value input : user->inputs()) keep_draws(*input.node, input.index);
+    }
+  }
+}
+
+// A seeded op whose value is only waited for still moves on, which other calls may see.
+void EffectOrder::note_awaited_draws(const std::vector<Node*>& needed) {
+  const auto is_seeded_draw = [](const Node* node) { return has_seeded_draw(*node); };
+  if (std::ranges::none_of(needed, is_seeded_draw)) return;
+  absl::flat_hash_set<Value> used;
+  std::vector<Value> awaited;
+  for (auto at = needed.rbegin(); at != needed.rend(); ++at) {
+    Node& node = **at;
+    const auto is_used = [&](Value output) { return used.contains(output); };
+    if (is_function_result(node) || is_ordered(node) ||
+        std::ranges::any_of(node.outputs(), is_used)) {
+      used.insert(node.inputs().begin(), node.inputs().end());
+      continue;
+    }
+    awaited.insert(awaited.end(), node.inputs().begin(), node.inputs().end());
+    if (node.num_outputs() > 0) awaited.push_back(node.output());
+  }
+  for (const Value value : awaited) {
+    if (!used.contains(value)) keep_draws(*value.node, value.index);
+  }
+}
+
 void EffectOrder::note_and_unlink(Function& region, const std::vector<Node*>& needed) {
   note_epochs(needed);
+  note_awaited_draws(needed);
   const ResultSets& sets = sets_of(region);
   struct Ready {
     Node* node;

@@ -51,6 +51,8 @@ class EffectOrder {
   bool writes(const Node& node) const;
   void note_guards(const std::vector<Node*>& order, ResultSets& sets,
                    const std::vector<ResultSets::Set>& needs) const;
+  void keep_draws(Node& node, int output);
+  void note_awaited_draws(const std::vector<Node*>& needed);
   void note_epochs(const std::vector<Node*>& order);
   Footprint footprint_of(Node& node, const std::vector<Variable>& variables);
 

@@ -166,7 +166,8 @@ void take_input(LocalRegion& region, Node& arg, Value fed) {
 
 Function* partition_entry(Partitioning& all, Function& entry) {
   Function* local = all.local.module->add_function(entry.name());
-  if (has_separate_results(entry)) local->set_attr(kSeparateResultsAttr, attr::boolean(true));
+  if (has_separate_results(entry) && !all.options.gives_all_results)
+    local->set_attr(kSeparateResultsAttr, attr::boolean(true));
   all.writing_entry = writes_variables(entry) ? &entry : nullptr;
   LocalRegion region(all, entry, *local);
   for (Node* arg : entry.args())

@@ -12,6 +12,8 @@ struct PartitionOptions {
   bool is_trial = false;
   // No handler may make a size depend on a tensor's values: see ops/skipped_rows.h.
   bool has_static_shapes = false;
+  // No call fetches only some of an entry's results, so their effects have one order.
+  bool gives_all_results = false;
   // For the local passes. The program is split over `step.mesh_in_time` of the target's mesh.
   StepPlan step = {};
   Hardware hardware = {};

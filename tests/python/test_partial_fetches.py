@@ -244,6 +244,24 @@ def test_signatures_share_the_stream_of_an_op_in_a_tf1_conditional(graphshard, t
         assert_same(*(loaded(key, x=X) for loaded in sessions))
 
 
+@pytest.mark.parametrize("v2_flow", [False, True])
+@pytest.mark.parametrize("place", ["top", "branch", "constant_branch"])
+def test_a_draw_that_a_signature_only_waits_for_moves_on(graphshard, tmp_path, place, v2_flow):
+    def build(x):
+        if place == "top":
+            y = x + uniform(x)
+        else:
+            taken = tf.reduce_sum(x) > 0 if place == "branch" else tf.constant(True)
+            y = tf.cond(taken, lambda: x + uniform(x), lambda: x + 1)
+        with tf.control_dependencies([y]):
+            return {"waits": {"y": x * 2}, "uses": {"y": y + 1}}
+
+    model = export_signatures(tmp_path / "m", build, v2_flow)
+    sessions = [Loaded(path) for path in (model, shard(graphshard, model, 4).path)]
+    for key in ("waits", "uses"):
+        assert_same(*(loaded(key, x=X) for loaded in sessions))
+
+
 def test_a_stream_that_signatures_cannot_share_is_refused(graphshard, tmp_path):
     model = export_signatures(tmp_path / "m", two_signatures(drawn_in_a_loop(shuffled)))
     done = graphshard("shard", model, "-o", tmp_path / "out", "--mesh", 4, status=1)

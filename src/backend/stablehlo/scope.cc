@@ -132,8 +132,7 @@ Items Scope::write(Function& region, const Items& arguments) {
   for (Node* node : region_order(region)) {
     if (is_rematerialized(*node)) write(*node);
   }
-  // The program's barriers keep a write only from the failures of the results that need it. Here
-  // all results are made in one order, so any failure may have come first.
+  // A failure that only one device knew of would keep only its copy of a variable from changing.
   const bool is_together = outer_ == nullptr || any_node(region.body(), is_barrier);
   if (const auto steps = entry.program.schedules.find(&region);
       steps != entry.program.schedules.end()) {

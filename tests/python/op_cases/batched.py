@@ -152,7 +152,8 @@ program(
     *quantized("QuantizedBiasAdd", out_type=tf.qint32), BYTES, I("c", 255, dtype="uint8"), *LIMITS
 )
 for op in ("QuantizedAdd", "QuantizedMul"):
-    program(*quantized(op), BYTES, BYTES, *LIMITS)
+    # One input gives both operands: of two inputs with open sizes, one might be broadcast.
+    program(op, lambda x, *limits, op=op: quantized(op)[1](x, ~x, *limits), BYTES, *LIMITS)
     program(*quantized(op), I("n 5", 255, dtype="uint8"), I("5", 255, dtype="uint8"), *LIMITS)
 program(
     "QuantizedConcat",
