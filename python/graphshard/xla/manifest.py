@@ -1,6 +1,7 @@
 """The manifest of a StableHLO folder. It imports no framework."""
 
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -58,6 +59,10 @@ class Port:
     dtype: str
     shape: Sequence[int]
     axes: Sequence[Sequence[str]] = ()
+
+    @functools.cached_property
+    def key(self) -> str:
+        return f"{self.kind}/{self.name}"
 
 
 @dataclasses.dataclass(frozen=True)

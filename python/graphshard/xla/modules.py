@@ -40,8 +40,8 @@ MODULE.def_abstract_eval(result_types)
 mlir.register_lowering(MODULE, lowered)
 
 
-def state_key(port: Port) -> str:
-    return f"{port.kind}/{port.name}"
+def by_key(ports: Sequence[Port], values: Sequence[Any]) -> dict[str, Any]:
+    return {port.key: value for port, value in zip(ports, values, strict=True)}
 
 
 class Compiled:
@@ -55,11 +55,11 @@ class Compiled:
             module.results,
             module.checks,
         )
-        changed = {state_key(port) for port in module.results}
+        changed = {port.key for port in module.results}
         self.inputs = [port for port in module.arguments if port.kind == "input"]
         state = [port for port in module.arguments if port.kind != "input"]
-        self.read = [port for port in state if state_key(port) not in changed]
-        self.written = [port for port in state if state_key(port) in changed]
+        self.read = [port for port in state if port.key not in changed]
+        self.written = [port for port in state if port.key in changed]
         self.input_shardings = [self.sharding_of(port) for port in self.inputs]
         groups = self.inputs, self.read, self.written
         shardings = tuple([self.sharding_of(port) for port in ports] for ports in groups)
@@ -77,18 +77,15 @@ class Compiled:
         return NamedSharding(self._mesh, spec_of(port.axes))
 
     def _run(self, inputs: Sequence[Any], read: Sequence[Any], written: Sequence[Any]) -> Any:
-        ports = map(state_key, (*self.inputs, *self.read, *self.written))
-        given = dict(zip(ports, (*inputs, *read, *written), strict=True))
+        given = by_key((*self.inputs, *self.read, *self.written), (*inputs, *read, *written))
         arguments = self._module.arguments
         # XLA fails on a `shard_map` whose operands are all empty, so those are made within.
         passed = [port for port in arguments if 0 not in port.shape]
 
         def run_module(*shards: Any) -> tuple[Any, ...]:
-            own = dict(zip(map(state_key, passed), shards, strict=True))
+            own = by_key(passed, shards)
             operands = (
-                jnp.zeros(port.shape, dtype_of(port.dtype))
-                if 0 in port.shape
-                else own[state_key(port)]
+                jnp.zeros(port.shape, dtype_of(port.dtype)) if 0 in port.shape else own[port.key]
                 for port in arguments
             )
             return tuple(MODULE.bind(*operands, module=self))
@@ -100,7 +97,7 @@ class Compiled:
             out_specs=tuple(self.sharding_of(port).spec for port in self.results),
             check_vma=False,
         )
-        values = on_each_device(*(given[state_key(port)] for port in passed))
-        made = dict(zip(map(state_key, self.results), values, strict=True))
-        outputs = [made[state_key(port)] for port in self.results if port.kind == "output"]
-        return outputs, [made[state_key(port)] for port in self.written], made.get("failure/0")
+        values = on_each_device(*(given[port.key] for port in passed))
+        made = by_key(self.results, values)
+        outputs = [made[port.key] for port in self.results if port.kind == "output"]
+        return outputs, [made[port.key] for port in self.written], made.get("failure/0")

@@ -14,7 +14,7 @@ from graphshard.errors import CallError, ModelError, UsageError
 from graphshard.runtime.runner import Convention
 from graphshard.xla.inputs import KeyedConvention, arrays_for
 from graphshard.xla.manifest import Manifest, Module, Shape
-from graphshard.xla.modules import Compiled, state_key
+from graphshard.xla.modules import Compiled, by_key
 from graphshard.xla.shards import dtype_of, mesh_of
 from graphshard.xla.state import State
 
@@ -123,7 +123,7 @@ class JaxRunner:
                 list(map(state.of, ports)) for ports in (compiled.read, compiled.written)
             )
             outputs, written, failure = compiled.function(inputs, read, written)
-            state.arrays.update(zip(map(state_key, compiled.written), written, strict=True))
+            state.arrays |= by_key(compiled.written, written)
         if failure is not None and (check := int(failure)) < len(compiled.checks):
             raise CallError(compiled.checks[check])
         return outputs

@@ -14,7 +14,6 @@ from graphshard.errors import ModelError
 from graphshard.xla import processes
 from graphshard.xla.checkpoints import Checkpoint, Piece, data_file, write_data, write_index
 from graphshard.xla.manifest import Manifest, Port, Stored, Variable
-from graphshard.xla.modules import state_key
 from graphshard.xla.shards import Array, Box, Shards
 
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -35,7 +34,7 @@ class State:
         self._entropy = processes.of_all(secrets.randbits(64))[0]
 
     def of(self, port: Port) -> jax.Array:
-        if (key := state_key(port)) not in self.arrays:
+        if (key := port.key) not in self.arrays:
             if port.kind == "variable":
                 self.arrays[key] = self.shards[int(port.name)].filled()
             else:
