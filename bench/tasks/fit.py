@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import graphshard
 from bench.tasks.timing import seconds
+from graphshard import distribute  # Like the peers, it is imported before any clock starts.
 
 # The layers' number and width, the batch size, and the steps of an epoch.
 SIZES = {"small": (3, 64, 64, 200), "large": (6, 1024, 1024, 6)}
@@ -26,7 +27,7 @@ def compiled(size: str, way: str) -> Any:
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile("adam", loss, metrics=["accuracy"])
     if way == "graphshard":
-        graphshard.distribute(model, mesh=2, auto=True)
+        distribute(model, mesh=2, auto=True)
     return model
 
 

@@ -26,9 +26,14 @@ struct Propagated {
 };
 
 LocalProgram partition_on_trial(const ShardedProgram& sharded, const StepPlan& step,
-                                const Target& target, const Hardware& hardware) {
+                                const Target& target, const SearchTask& task) {
   return partition(sharded, target,
-                   {.states_costs = true, .is_trial = true, .step = step, .hardware = hardware});
+                   {.states_costs = true,
+                    .is_trial = true,
+                    .has_static_shapes = task.is_for_xla,
+                    .gives_all_results = task.is_for_xla,
+                    .step = step,
+                    .hardware = task.hardware});
 }
 
 // The less, the plainer.
@@ -61,7 +66,7 @@ std::vector<int> settle_stages(ProgramFacts& facts, const SearchTask& task, cons
   const Propagated propagated(facts, plan);
   const ShardedProgram sharded = insert_reshards(propagated.layouts, task.signatures);
   const Target target = task.target_with(plan.mesh);
-  LocalProgram trial = partition_on_trial(sharded, plan.step, target, task.hardware);
+  LocalProgram trial = partition_on_trial(sharded, plan.step, target, task);
   for (const LocalPass& pass : rewriting_passes()) {
     pass.run(trial, target);
     if (pass.name == "assign-stages") break;
@@ -94,7 +99,7 @@ Contest::Outcome Contest::try_out(const StepPlan& step, const Mesh& mesh,
   Target target = task_.target_with(mesh);
   LocalProgram trial;
   try {
-    trial = partition_on_trial(sharded, step, target, task_.hardware);
+    trial = partition_on_trial(sharded, step, target, task_);
     for (const std::span<const LocalPass> passes : {rewriting_passes(), scheduling_passes()}) {
       for (const LocalPass& pass : passes) {
         if (pass.changes_estimates) pass.run(trial, target);

@@ -38,6 +38,8 @@ struct SearchTask {
   bool may_choose_collectives = false;
   // Plans are judged by the time between calls that follow one another, not by that of one call.
   bool aims_at_throughput = false;
+  // XLA's programs are partitioned otherwise in places: see `PartitionOptions`.
+  bool is_for_xla = false;
   // Raises an Error if the back end could not write a scheduled program.
   std::function<void(const LocalProgram&, const Target&)> check_output = {};
   // Ops that a layouts file could not tell from others.

@@ -127,6 +127,7 @@ Plan Planner::plan(Program& program, ProgramFacts& facts, std::span<const EntryP
                    const PassManager& passes) {
   Plan plan{mesh_, user.resolve(program, facts, entries), user.update_request(program),
             user_step_.resolve(program)};
+  const bool is_for_xla = options_.emit != "tensorflow";
   task_ = SearchTask{
       .signatures = signature_numbers(entries),
       .inputs = keyed_inputs(program, entries),
@@ -135,9 +136,10 @@ Plan Planner::plan(Program& program, ProgramFacts& facts, std::span<const EntryP
       .target = target,
       .hardware = hardware,
       .most_bytes = hardware.memory > 0 ? hardware.memory : std::numeric_limits<double>::infinity(),
-      .may_choose_collectives = options_.collectives == "auto",
+      .may_choose_collectives = options_.collectives == "auto" && !is_for_xla,
       .aims_at_throughput = options_.goal == "throughput",
-      .check_output = check_output_size};
+      .is_for_xla = is_for_xla,
+      .check_output = is_for_xla ? nullptr : check_output_size};
   if (options_.auto_plan) {
     std::erase_if(plan.given.tensors, [](const auto& tensor) {
       return tensor.source.kind == LayoutSource::Kind::kBatch;

@@ -27,6 +27,23 @@ def test_fit_evaluate_and_predict(version):
     assert any("data" in variable["layout"] for variable in plan.variables)
 
 
+def test_a_graph_of_layers_is_traced_once_for_training():
+    traces = []
+
+    class Noting(keras.layers.Layer):
+        def call(self, x, training=False):
+            traces.append(training)
+            return x
+
+    def make(k):
+        return k.Sequential([k.Input((12,)), Noting(), k.layers.Dense(1, "sigmoid")])
+
+    model = compiled(keras, make)
+    with gs.distribute(model, mesh=2):
+        model.train_on_batch(X, Y)
+    assert traces.count(True) == 1
+
+
 @both_versions
 def test_single_batches(version):
     def script(k, model):

@@ -11,7 +11,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from sharding import Loaded, assert_same, export, export_v1, floats, layouts, tensors_of, v1
+from sharding import (
+    Loaded,
+    assert_same,
+    export,
+    export_v1,
+    floats,
+    layouts,
+    new_graph,
+    tensors_of,
+    v1,
+)
 from step_models import IDS, LOSSES, STEPS, X, export_step, plain, tied
 
 import graphshard as gs
@@ -169,6 +179,38 @@ def test_empty_inputs_and_a_compiled_gather_out_of_range(emitted, tmp_path):
     inputs = {"x": floats(3, 2), "ids": np.int32([7, -2, 1])}
     model = export(tmp_path / "gather", lambda x, ids: gather(x, ids), inputs)
     assert_agrees(model, emitted(model, "1"), inputs)
+
+
+def test_nan_passes_a_mask_and_never_wins_a_scatter(emitted, tmp_path):
+    def step(x, y):
+        rows = [[0], [1], [1], [3]]
+        extremes = tf.tensor_scatter_nd_min(y, rows, x), tf.tensor_scatter_nd_max(y, rows, x)
+        return x * tf.cast(y > 1, tf.float32), *extremes
+
+    inputs = {"x": np.float32([np.nan, np.nan, 0, 5]), "y": np.float32([1, 2, 3, np.nan])}
+    got = emitted(export(tmp_path / "model", step, inputs), "2")(**inputs)
+    expected = [[np.nan, np.nan, 0, 0], [1, 0, 3, np.nan], [1, 2, 3, np.nan]]
+    np.testing.assert_array_equal([got[key] for key in sorted(got)], expected)
+
+
+def test_a_fourier_transform_is_gathered_along_a_later_dimension(emitted, tmp_path):
+    inputs = {"x": floats(3, 6, 4).astype("c8")}
+    model = export(tmp_path / "model", lambda x: tf.signal.fft(x), inputs)
+    assert_agrees(model, emitted(model, "a=2", "--layout", "x=_,a"), inputs)
+
+
+def test_micro_batches_do_not_share_a_tensor_array(refusal, tmp_path):
+    with new_graph(v2_flow=False), v1.Session() as session:
+        x, w = v1.placeholder(tf.float32, [4, 2]), tf.Variable(floats(4, 2))
+
+        def iteration(i, array):
+            with tf.control_dependencies([w.assign_sub(x)]):  # It needs the whole batch.
+                return i + 1, array.write(i, x)
+
+        _, array = tf.while_loop(lambda i, _: i < 3, iteration, (0, tf.TensorArray(tf.float32, 3)))
+        session.run(w.initializer)
+        v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": array.read(2)})
+    assert "outlive the micro-batch" in refusal(tmp_path / "model", "--micro-batches", "2")
 
 
 def test_an_empty_micro_batch_does_not_hide_a_failure(emitted, tmp_path):

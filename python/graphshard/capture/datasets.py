@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 from tensorflow.python.eager import wrap_function
 
 from graphshard.errors import ModelError
@@ -17,10 +18,10 @@ IGNORE_STATE = 1
 
 def living_functions() -> dict[str, Any]:
     """Those of all datasets, by name."""
-    datasets = (each for each in gc.get_objects() if issubclass(type(each), tf.data.Dataset))
-    # One whose making failed has no functions yet.
-    made = [dataset for dataset in datasets if "_variant_tensor_attr" in vars(dataset)]
-    functions = (wrapper.function for dataset in made for wrapper in dataset._functions())
+    # An object refers to its class. One whose making failed has no function yet.
+    holders = gc.get_referrers(StructuredFunctionWrapper)
+    wrappers = (each for each in holders if type(each) is StructuredFunctionWrapper)
+    functions = (each.function for each in wrappers if "_function" in vars(each))
     return {tf.compat.as_str(function.name): function for function in functions}
 
 

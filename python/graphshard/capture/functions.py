@@ -29,6 +29,8 @@ class Function:
     has_dataset: bool = False
     # Its original follows the shards even if it is hollow, or is given weights from a file.
     is_always_live: bool = False
+    # Makes its variables beforehand. A trace that makes any must be done twice.
+    build: Callable[[], None] = lambda: None
 
 
 def is_keras_layer(model: object) -> bool:

@@ -108,6 +108,7 @@ class Tracer:
             )
             for leaf in filter(is_input, leaves)
         ]
+        function.build()
         traces = self._traces([x.spec for x in self.inputs])
         self.first = traces.exact
         if traces.doubt:

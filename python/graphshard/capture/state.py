@@ -10,7 +10,7 @@ import gc
 import itertools
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -120,7 +120,7 @@ class OptimizerMirror(Trackable):  # type: ignore[misc, valid-type]
 
 class State:
     def __init__(self, owner: Any, concrete_functions: Iterable[Any]) -> None:
-        self.root = Trackable()
+        self.root, self._model = Trackable(), owner
         # By the id of the handle: the user's variable or table, and a variable's known name.
         self._owners: dict[int, Any] = {}
         self._names: dict[int, str] = {}
@@ -224,8 +224,12 @@ class State:
                     self._add(id(slot.handle), slot)
                     self._slots.append((mirror, handle, name, id(slot.handle)))
 
-    def _adopt(self, handles: Iterable[int]) -> None:
-        owners = living_owners()
+    def _adopt(self, handles: Collection[int]) -> None:
+        # These are most of what Keras leaves out of a checkpoint, and spare a search of the heap.
+        listed = getattr(self._model, "metrics_variables", ()) if keras_variable_types() else ()
+        owners = {id(each.handle): each for each in listed}
+        if not owners.keys() >= set(handles):
+            owners = living_owners()
         for handle in handles:
             if handle not in owners:
                 raise ModelError(

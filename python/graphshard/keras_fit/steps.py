@@ -1,5 +1,6 @@
 """A model's step as a function to shard, and the forms of the batches that it takes."""
 
+import contextlib
 import dataclasses
 import inspect
 from typing import Any
@@ -9,7 +10,7 @@ from tensorflow.python.autograph.core import ag_ctx
 
 from graphshard.capture.functions import Function
 from graphshard.capture.tracing import flat_specs, spec_or_constant
-from graphshard.keras_fit.versions import is_keras_2
+from graphshard.keras_fit.versions import is_keras_2, keras_class
 from graphshard.runtime.conventions import Parameters, nest
 
 # The inputs' names, for layouts and in the plan.
@@ -81,6 +82,25 @@ def has_rows(spec: Any) -> bool:
     return isinstance(spec, tf.TypeSpec) and bool(spec.shape.rank)
 
 
+def build_training_state(model: Any, form: Form) -> None:
+    """The optimizer's and the metrics', where the step is sure to make just the same."""
+    # Another `call` may give other results in training than Keras builds the metrics for.
+    has_layer_graph = hasattr(getattr(model, "_functional", None) or model, "_nodes_by_depth")
+    has_stock_call = type(model).call.__module__.startswith("keras.")
+    is_stock = all(
+        getattr(getattr(model, name, None), "__func__", None) is getattr(keras_class(model), name)
+        for name in ("train_step", "compute_loss", "compute_metrics")
+    )
+    is_dense = all(
+        spec is None or (isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None)
+        for spec in tf.nest.flatten(form.specs)
+    )
+    if has_layer_graph and has_stock_call and is_stock and is_dense and model.trainable_weights:
+        # The trace will meet any error too, and word it as plain Keras does.
+        with contextlib.suppress(Exception):
+            model._symbolic_build(data_batch=form.specs)
+
+
 def function_of(model: Any, kind: str, form: Form) -> Function:
     """It is traced as Keras would: by the strategy, and with AutoGraph only in Keras 2."""
     step, is_tuple = getattr(model, f"{kind}_step"), has_parts(form.specs)
@@ -97,4 +117,7 @@ def function_of(model: Any, kind: str, form: Form) -> Function:
 
     example = arguments_of(form.specs)
     kinds = [(name, int(inspect.Parameter.POSITIONAL_OR_KEYWORD)) for name in example]
-    return Function(run, Parameters(kinds, {}), example, is_fixed=True, is_always_live=True)
+    function = Function(run, Parameters(kinds, {}), example, is_fixed=True, is_always_live=True)
+    if kind != "train" or is_keras_2(model):
+        return function
+    return dataclasses.replace(function, build=lambda: build_training_state(model, form))

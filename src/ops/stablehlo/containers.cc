@@ -66,6 +66,16 @@ Item unknown(const Item& element) {
   });
 }
 
+// All the TensorArrays or stacks that one node makes have one slot, so only the last can be kept.
+Item storable(Op& c, Item element) {
+  if (element.is(Item::Kind::kHandle) && !c.outlives_call(element.slot)) {
+    unsupported(
+        "a TensorArray or a stack would outlive the micro-batch or the iteration that made it");
+  }
+  for (const Item& part : element.parts) storable(c, part);
+  return element;
+}
+
 Item set_element(Op& c, const Item& list, X index, const Item& element) {
   require_within(c, list, index);
   return with_element(list, index, list.is_by_micro_batch ? element : unknown(element));
@@ -207,7 +217,7 @@ Items read_rows(Op& c, const Item& list) {
 }
 
 Items push_on_stack(Op& c) {
-  c.set_state(c.slot(0), pushed(list_in(c, 0), c.item(1)));
+  c.set_state(c.slot(0), pushed(list_in(c, 0), storable(c, c.item(1))));
   return {c.item(1)};
 }
 
@@ -247,9 +257,10 @@ Translations container_translations() {
        +[](Op& c) -> Items {
          const bool grows = c.flag("resize_if_index_out_of_bounds");
          return {set_element(c, grows ? grown(c, list_in(c, 0), c[1]) : list_in(c, 0), c[1],
-                             c.item(2))};
+                             storable(c, c.item(2)))};
        }},
-      {"TensorListPushBack", +[](Op& c) -> Items { return {pushed(list_in(c, 0), c.item(1))}; }},
+      {"TensorListPushBack",
+       +[](Op& c) -> Items { return {pushed(list_in(c, 0), storable(c, c.item(1)))}; }},
       {"TensorListPopBack",
        +[](Op& c) { return popped(c, readable(c, list_in(c, 0), stated_shape(c, 1))); }},
       {"TensorListStack",

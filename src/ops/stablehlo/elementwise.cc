@@ -70,7 +70,9 @@ Tensor compare_whole(Op& c, bool if_equal) {
 Tensor cast(Op& c) {
   if (c.flag("Truncate") && byte_size(c.type()) < byte_size(c[0].type) && is_floating(c.type()))
     unsupported("XLA rounds, and does not truncate");
-  return convert(c[0], c.type());
+  // XLA would turn a product with a converted flag into a choice, in which NaN times 0 is 0.
+  const bool is_mask = c[0].type == DataType::kBool && is_floating(c.type());
+  return convert(is_mask ? convert(c[0], DataType::kInt8) : c[0], c.type());
 }
 
 Tensor ensure_shape(Op& c) {

@@ -126,9 +126,12 @@ Tensor fourier(Op& c, std::string_view kind) {
   const Shape shape = batch + (kind == "RFFT" ? halved : lengths);
   if (c[0].size() == 0) return full(c.code, shape, 0, c.type());
   const Tensor x = slice(c[0], Shape(c[0].rank()), batch + (kind == "IRFFT" ? halved : lengths));
-  return c.code.add("fft", {x}, c.type(), shape,
-                    fmt::format("fft_type = #stablehlo<fft_type {}>, fft_length = {}", kind,
-                                array_text(lengths)));
+  const Tensor flat =
+      flatten(c.code.add("fft", {x}, c.type(), shape,
+                         fmt::format("fft_type = #stablehlo<fft_type {}>, fft_length = {}", kind,
+                                     array_text(lengths))));
+  // XLA's kernel for CPUs fails if it is given the layout that a later collective wants.
+  return reshape(c.code.add("optimization_barrier", {flat}, flat.type, flat.shape), shape);
 }
 
 }  // namespace

@@ -33,6 +33,11 @@ Tensor nd_indices(Op& c, int operand, X x) {
 Tensor scatter_into(X x, X indices, X updates, std::string_view op) {
   if (indices.size() == 0 && updates.size() == 0) return x;
   if (op == "add" && x.type == DataType::kBool) op = "or";
+  // In TensorFlow an update that is NaN never wins.
+  if ((op == "minimum" || op == "maximum") && is_floating(x.type)) {
+    const Tensor loser = neutral(*x.code, op, x.type);
+    return scatter(x, indices, select(differs(updates, updates), loser, updates), op);
+  }
   return scatter(x, indices, updates, op);
 }
 
