@@ -139,6 +139,7 @@ void EffectOrder::note_needs(Function& entry, const std::vector<Node*>& order) {
   if (!are_separate) return;
   entry.set_attr(kSeparateResultsAttr, attr::boolean(true));
   note_guards(order, sets, needs);
+  note_partly_awaited_draws(order, sets, needs);
 }
 
 bool EffectOrder::writes(const Node& node) const {
@@ -223,6 +224,25 @@ void EffectOrder::note_awaited_draws(const std::vector<Node*>& needed) {
   }
   for (const Value value : awaited) {
     if (!used.contains(value)) keep_draws(*value.node, value.index);
+  }
+}
+
+// The same holds for a conditional's value that one result uses, and another only waits for.
+void EffectOrder::note_partly_awaited_draws(const std::vector<Node*>& order, ResultSets& sets,
+                                            const std::vector<Results>& needs) {
+  std::vector<Results> by_data(needs.size());
+  for (auto at = order.rbegin(); at != order.rend(); ++at) {
+    Node& node = **at;
+    Results& own = by_data[node.id()];
+    const auto is_awaited = [&](Use use) {
+      return !use.is_control() && !sets.includes(own, needs[use.user->id()]);
+    };
+    if (has_regions(node) && node.num_outputs() == 1 &&
+        std::ranges::any_of(node.uses(), is_awaited))
+      keep_draws(node, 0);
+    if (is_function_result(node) || is_ordered(node)) own = needs[node.id()];
+    for (const Value input : node.inputs())
+      by_data[input.node->id()] = sets.unite(by_data[input.node->id()], own);
   }
 }
 

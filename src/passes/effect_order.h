@@ -53,6 +53,8 @@ class EffectOrder {
                    const std::vector<ResultSets::Set>& needs) const;
   void keep_draws(Node& node, int output);
   void note_awaited_draws(const std::vector<Node*>& needed);
+  void note_partly_awaited_draws(const std::vector<Node*>& order, ResultSets& sets,
+                                 const std::vector<ResultSets::Set>& needs);
   void note_epochs(const std::vector<Node*>& order);
   Footprint footprint_of(Node& node, const std::vector<Variable>& variables);
 

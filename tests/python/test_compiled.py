@@ -204,6 +204,15 @@ def test_a_layout_on_an_operand_leaves_a_draw_foldable(tensor, graphshard, tmp_p
     assert_same(Loaded(model)(x=X), Loaded(sharded.path)(x=X))
 
 
+def test_a_draw_from_a_constant_argument_gives_xlas_numbers(graphshard, tmp_path):
+    def draw(x, logits):
+        return x[:, :3] + tf.cast(tf.random.stateless_categorical(logits, 3, [1, 2]), x.dtype)
+
+    inner, logits = compiled(draw), floats(len(X), 9)
+    model = export(tmp_path / "model", lambda x: inner(x, tf.constant(logits)), {"x": X})
+    assert_same(Loaded(model)(x=X), Loaded(shard(graphshard, model, "2").path)(x=X))
+
+
 @pytest.mark.parametrize("layout", ["a", "_,a", "_,_,a"])
 def test_grouped_and_channels_first_convolutions_and_their_gradients(layout, graphshard, tmp_path):
     def convolve(x, w):

@@ -68,6 +68,15 @@ def test_inference_gives_the_rows_in_order(graphshard, tmp_path):
     shard(graphshard, model, "2", *MICRO).assert_agrees(*({"x": X[:n]} for n in (12, 5, 1)))
 
 
+def test_quantized_rows_are_joined_along_any_dimension(graphshard, tmp_path):
+    def quantize(x):
+        marked = tf.bitcast(tf.cast(tf.transpose(x) * 9, tf.int8), tf.qint8)
+        return marked
+
+    model = export(tmp_path / "model", quantize, {"x": X})
+    assert_same(Loaded(model)(x=X), Loaded(shard(graphshard, model, "1", *MICRO).path)(x=X))
+
+
 def test_the_output_does_not_grow_with_the_count(graphshard, tmp_path):
     model, _ = export_step(tmp_path, LOSSES["masked"], any_batch=True)
 

@@ -262,6 +262,29 @@ def test_a_draw_that_a_signature_only_waits_for_moves_on(graphshard, tmp_path, p
         assert_same(*(loaded(key, x=X) for loaded in sessions))
 
 
+def test_a_draw_that_one_fetch_uses_and_another_waits_for_moves_on(graphshard, tmp_path):
+    def build(x):
+        y = tf.cond(tf.reduce_sum(x * x) > 0, lambda: x + uniform(x), lambda: x + 1)
+        apart = x * 3
+        with tf.control_dependencies([y]):
+            return {"serving_default": {"waits": x * 2, "uses": y + 1, "apart": apart}}
+
+    def second_draw(path):
+        with v1.Session(
+            graph=tf.Graph(), config=v1.ConfigProto(device_count={"CPU": 4})
+        ) as session:
+            signature = v1.saved_model.load(session, ["serve"], str(path)).signature_def
+            inputs, outputs = (
+                signature["serving_default"].inputs,
+                signature["serving_default"].outputs,
+            )
+            feeds = {inputs["x"].name: X}
+            return [session.run(outputs[key].name, feeds) for key in ("waits", "uses")][1]
+
+    model = export_signatures(tmp_path / "m", build, v2_flow=False)
+    np.testing.assert_allclose(second_draw(shard(graphshard, model, 4).path), second_draw(model))
+
+
 def test_a_stream_that_signatures_cannot_share_is_refused(graphshard, tmp_path):
     model = export_signatures(tmp_path / "m", two_signatures(drawn_in_a_loop(shuffled)))
     done = graphshard("shard", model, "-o", tmp_path / "out", "--mesh", 4, status=1)

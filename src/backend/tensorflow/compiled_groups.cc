@@ -51,6 +51,27 @@ void leave_indices_open(Node& node) {
   }
 }
 
+// TensorFlow folds a draw from constants with its own kernel, even a pinned one, and that gives
+// other numbers than XLA. These constants prevent it by staying arguments.
+std::vector<Node*> constants_behind_pinned_draws(const Subgraph& members) {
+  absl::flat_hash_set<const Node*> foldable;
+  const auto is_known = [&](Value input) {
+    return is_compiled_in(*input.node) || foldable.contains(input.node);
+  };
+  std::vector<Node*> constants;
+  for (Node* node : members.nodes()) {
+    const bool measures = node->is("Shape") || node->is("ShapeN") || node->is("Size");
+    if (!measures && !std::ranges::all_of(node->inputs(), is_known)) continue;
+    foldable.insert(node);
+    if (!node->op().starts_with("Stateless") || !node->has_attr(kPinnedAttr)) continue;
+    Node* source = node;
+    while (members.contains(source) && source->num_inputs() > 0)
+      source = source->input(source == node && node->num_inputs() > 1 ? 1 : 0).node;
+    constants.push_back(source);
+  }
+  return constants;
+}
+
 // A compiled function that is being described: its nodes, and what crosses its edge.
 class CompiledGroup {
  public:
@@ -82,7 +103,8 @@ class CompiledGroup {
 
  private:
   bool is_argument(Value value) const {
-    return !members_.contains(value.node) && !is_compiled_in(*value.node);
+    return !members_.contains(value.node) &&
+           (!is_compiled_in(*value.node) || is_one_of(value.node, passed_constants_));
   }
 
   // Equal for groups that differ only in names.
@@ -138,6 +160,7 @@ class CompiledGroup {
   }
 
   Subgraph members_;
+  std::vector<Node*> passed_constants_ = constants_behind_pinned_draws(members_);
   std::vector<Value> results_;
   std::vector<Value> args_;
 };

@@ -200,7 +200,9 @@ class LoopBuilder {
     const int64_t dimension = sink.attr("dimension").integer();
     const Value piece = build_on(body_.body(), devices, sink, [&](Builder& b) {
       const Value own = sink.input(0);
-      const bool as_bytes = sink.is(kAllGatherOp) && !can_be_listed(own.type());
+      // Transpose has no kernel for quantized types.
+      const bool is_plain = can_be_listed(own.type()) && !type_name(own.type()).starts_with('q');
+      const bool as_bytes = sink.is(kAllGatherOp) && !is_plain;
       return with_first(b, as_bytes ? b.bitcast(own, DataType::kUint8) : own, dimension);
     });
     const int result =
