@@ -41,6 +41,14 @@ inline bool is_in_jit_scope(const Node& node) {
   return node.has_attr(kMayCompileAttr) && node.attr(kMayCompileAttr).boolean();
 }
 
+// Sizes are known, and folded, when a function is compiled.
+inline bool measures_sizes(const Node& node) {
+  return node.is("Shape") || node.is("ShapeN") || node.is("Size");
+}
+
+// Stateless random ops, but also StatelessIf and its kin.
+inline bool is_named_stateless(const Node& node) { return node.op().starts_with("Stateless"); }
+
 // The attrs that a node's local copy must keep.
 inline bool is_compilation_attr(std::string_view key) {
   return key == kCompiledAttr || key == kMayCompileAttr || key == kJitScopeAttr ||

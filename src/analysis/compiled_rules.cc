@@ -120,8 +120,7 @@ void adapt_rule(const Node& node, std::span<const Facts* const> operands, Rule& 
     if (is_compiled(node) && handler.empty()) rule.always_use("compiled_list_access");
   } else if (node.op().ends_with("Bincount")) {
     forbid_all_splits(rule);  // XLA's result for a shard, or an empty one, has another shape.
-  } else if (is_compiled(node) && node.op().starts_with("Stateless") &&
-             !node.has_attr(kPinnedAttr)) {
+  } else if (is_compiled(node) && is_named_stateless(node) && !node.has_attr(kPinnedAttr)) {
     forbid_all_splits(rule);
     rule.always_use("compiled_foldable_draw");
   } else if (handler == "random") {

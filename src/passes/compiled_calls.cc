@@ -94,7 +94,7 @@ void CompiledCalls::mark(const Call& call, std::span<Node* const> inlined) {
   if (call.mark == Compiled::kNo) return;
   for (Node* node : inlined) {
     scopes_[node] = call.scope;
-    const bool is_random = node->op().starts_with("Stateless") && functional_op(*node).empty();
+    const bool is_random = is_named_stateless(*node) && functional_op(*node).empty();
     if (has_trait(*node, kAsserts)) {
       remove_check(*node);
     } else if (takes_mark(*node, call.mark) && !(is_random && call.scope == kFolded)) {
@@ -112,10 +112,9 @@ void CompiledCalls::pin_random_ops(const Graph& graph) {
     const auto is_known = [&](Value input) {
       return is_foldable[input.node->id()] && scope_of(*input.node) == scope;
     };
-    // Sizes are known, and folded, when the function is compiled.
-    const bool measures = node->is("Shape") || node->is("ShapeN") || node->is("Size");
-    is_foldable[node->id()] = scope != 0 && !node->is_stateful() &&
-                              (measures || std::ranges::all_of(node->inputs(), is_known));
+    is_foldable[node->id()] =
+        scope != 0 && !node->is_stateful() &&
+        (measures_sizes(*node) || std::ranges::all_of(node->inputs(), is_known));
   }
   for (Node* node : random_ops_) {
     if (!is_foldable[node->id()]) node->set_attr(kPinnedAttr, attr::boolean(true));

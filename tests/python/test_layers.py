@@ -8,7 +8,7 @@ ROW = re.compile(r"^\| `([\w/]+)`[^|]*\|[^|]*\|([^|]*)\|$", re.MULTILINE)
 INCLUDE = re.compile(r'^#include "([\w/]+)/', re.MULTILINE)
 PUBLIC_HEADERS = "graphshard"
 OP_COMPARISON = re.compile(r'\bis\("|\bop(?:\(\))?(?: [!=]= "|\.(?:starts_with|ends_with|find)\(")')
-MOST_OP_COMPARISONS = 685
+MOST_OP_COMPARISONS = 680
 
 
 def layers():

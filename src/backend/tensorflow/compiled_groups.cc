@@ -60,10 +60,9 @@ std::vector<Node*> constants_behind_pinned_draws(const Subgraph& members) {
   };
   std::vector<Node*> constants;
   for (Node* node : members.nodes()) {
-    const bool measures = node->is("Shape") || node->is("ShapeN") || node->is("Size");
-    if (!measures && !std::ranges::all_of(node->inputs(), is_known)) continue;
+    if (!measures_sizes(*node) && !std::ranges::all_of(node->inputs(), is_known)) continue;
     foldable.insert(node);
-    if (!node->op().starts_with("Stateless") || !node->has_attr(kPinnedAttr)) continue;
+    if (!is_named_stateless(*node) || !node->has_attr(kPinnedAttr)) continue;
     Node* source = node;
     while (members.contains(source) && source->num_inputs() > 0)
       source = source->input(source == node && node->num_inputs() > 1 ? 1 : 0).node;
