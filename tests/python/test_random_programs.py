@@ -44,7 +44,7 @@ def run(*arguments, command=COMMAND):
         ("reshard", range(5, 171, 40), ""),
         ("shard --gpus", range(110, 150), "gpus"),
         ("lower --gpus", range(25, 50), "gpus"),
-        ("shard --stablehlo", [*range(17), 1000089, 1000655, 1101131], "stablehlo failure"),
+        ("shard --stablehlo", [*range(20), 1000089, 1000655, 1101131], "stablehlo failure"),
         ("lower --stablehlo", range(15), "stablehlo"),
     ],
     ids=[
